@@ -8,6 +8,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -21,7 +22,13 @@ import (
 	"go.uber.org/goleak"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// Look-ups read the hosts file and reach no DNS server, whatever a test gets wrong.
+	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		return nil, errors.New("tests make no DNS queries")
+	}}
+	goleak.VerifyTestMain(m)
+}
 
 // watchdog is how long a test waits for something before it calls it a hang.
 const watchdog = 30 * time.Second
