@@ -1,0 +1,192 @@
+package pool
+
+import (
+	"slices"
+	"testing/synctest"
+	"time"
+
+	"pgregory.net/rapid"
+)
+
+// sweepSlack is how late an expiry may be, since sweeps are spaced out.
+const sweepSlack = 5 * time.Millisecond
+
+func (m *model) waitersOf(h *modelHost) []*modelRequest {
+	return filter(m.waiting, func(r *modelRequest) bool { return r.host == h })
+}
+
+func (m *model) dialsOf(h *modelHost) []*modelDial {
+	return filter(m.dials, func(d *modelDial) bool { return d.host == h })
+}
+
+func (m *model) connsOf(h *modelHost) []*modelConn {
+	return m.open(func(c *modelConn) bool { return c.host == h })
+}
+
+// settle lets the pool finish reacting, collects the waiters that it has
+// answered and checks every invariant. The last event may have caused failure.
+func (m *model) settle(t *rapid.T, failure error) {
+	synctest.Wait()
+	ready := filter(m.waiting, isReady)
+	// The first of several grants on a connection is not always the oldest request's.
+	for _, first := range []bool{true, false} {
+		for _, r := range ready {
+			if g := r.waiter.Grant; first == (!g.Reused || g.WasIdle) {
+				m.answered(t, r, failure)
+			}
+		}
+	}
+	m.waiting = slices.DeleteFunc(m.waiting, isReady)
+
+	for _, c := range m.conns {
+		m.checkConn(t, c)
+	}
+	if idle := len(m.open(isUnheld)); exceeds(idle, m.config.MaxIdle) || idle > 0 && (m.config.KeepNoIdle || m.config.SingleUse) {
+		t.Fatalf("%d connections are idle", idle)
+	}
+	for _, h := range m.hosts {
+		m.checkLimits(t, h)
+		m.checkNoneStranded(t, h)
+	}
+	m.checkStats(t)
+}
+
+func isReady(r *modelRequest) bool {
+	select {
+	case <-r.waiter.Ready:
+		return true
+	default:
+		return false
+	}
+}
+
+func exceeds[T int | time.Duration](value, limit T) bool { return limit > 0 && value > limit }
+
+func (m *model) answered(t *rapid.T, r *modelRequest, failure error) {
+	switch err := r.waiter.Err; {
+	case err == nil:
+		m.granted(t, r, r.waiter.Grant)
+	case r.waiter.Grant.Conn != nil:
+		t.Fatalf("request %d has both a grant and %v", r.id, err)
+	case err == failure:
+	case err == errLookup && len(r.host.ips) == 0:
+	case err == ErrQueueFull && exceeds(len(m.waitersOf(r.host)), m.config.MaxQueued):
+	default:
+		t.Fatalf("request %d failed with %v, for no cause", r.id, err)
+	}
+}
+
+func (m *model) granted(t *rapid.T, r *modelRequest, g Grant) {
+	c := g.Conn.Codec.(*modelConn)
+	// A dial's first request gets the connection whatever its state, and finds out by trying.
+	unfit := c.held >= c.limit || c.retired || m.config.SingleUse || exceeds(time.Since(c.opened), m.config.MaxLifetime)
+	brandNew := c.grants == 0 && time.Since(c.opened) == 0
+	switch {
+	case c.host != r.host:
+		t.Fatalf("request %d got another host's connection", r.id)
+	case c.closes > 0:
+		t.Fatalf("request %d got a closed connection", r.id)
+	case unfit && !brandNew:
+		t.Fatalf("request %d got a connection that takes no more streams: %+v", r.id, c)
+	case g.Reused != (c.grants > 0) || g.WasIdle && c.held > 0:
+		t.Fatalf("request %d got %+v of %+v", r.id, g, c)
+	}
+	c.held++
+	c.grants++
+	r.conn = c
+	m.holding = append(m.holding, r)
+}
+
+func (m *model) checkConn(t *rapid.T, c *modelConn) {
+	idleFor, age := time.Since(c.idleSince)-sweepSlack, time.Since(c.opened)-sweepSlack
+	switch {
+	case c.closes > 1 || !slices.Equal(c.events, []EventKind{Opened, Closed}[:1+c.closes]):
+		t.Fatalf("a connection was closed %d times, with events %v", c.closes, c.events)
+	case c.closes == 1 && c.held > 0 && !m.closed:
+		t.Fatalf("a connection was closed under %d requests", c.held)
+	case c.closes == 1 || c.held > 0:
+	case c.retired:
+		t.Fatal("a retired connection stays open with no request")
+	case exceeds(idleFor, m.config.IdleTimeout) || exceeds(idleFor, c.keepAlive) || exceeds(age, m.config.MaxLifetime):
+		t.Fatalf("a connection has been idle for %v at the age of %v", idleFor, age)
+	}
+}
+
+func (m *model) checkLimits(t *rapid.T, h *modelHost) {
+	conns, dials := m.connsOf(h), m.dialsOf(h)
+	if exceeds(len(conns)+len(dials), m.config.MaxConnsPerHost) {
+		t.Fatalf("%d connections and %d dials exceed the limit", len(conns), len(dials))
+	}
+	if idle := len(filter(conns, isUnheld)); exceeds(idle, m.config.MaxIdlePerHost) {
+		t.Fatalf("%d connections to one host are idle", idle)
+	}
+	if waiters := len(m.waitersOf(h)); len(dials) == 0 && !slices.ContainsFunc(conns, isPromised) && exceeds(waiters, m.config.MaxQueued) {
+		t.Fatalf("%d requests are queued", waiters)
+	}
+}
+
+func isPromised(c *modelConn) bool { return time.Now().Before(c.promisedUntil) }
+
+// checkNoneStranded checks that h's waiters have a reason to wait.
+func (m *model) checkNoneStranded(t *rapid.T, h *modelHost) {
+	waiters, conns, dials := len(m.waitersOf(h)), m.connsOf(h), len(m.dialsOf(h))
+	if waiters == 0 {
+		return
+	}
+	expecting := dials > 0 || slices.ContainsFunc(conns, isPromised)
+	// The model cannot see when the pool retires a connection by age or by DNS.
+	hasRoom := slices.ContainsFunc(conns, func(c *modelConn) bool { return c.pooled.state == open && c.held < c.limit })
+	mayNotDial := m.config.MaxConnsPerHost > 0 && len(conns)+dials == m.config.MaxConnsPerHost ||
+		m.config.StrictStreams && slices.ContainsFunc(conns, isHTTP2)
+	switch {
+	case hasRoom && (m.config.Lookup == nil || !expecting):
+		t.Fatalf("%d requests wait beside a connection with room", waiters)
+	case !expecting && !mayNotDial:
+		t.Fatalf("%d requests wait for nothing", waiters)
+	}
+}
+
+// checkOrphans checks the dials that nobody waits for, after a quiet spell.
+func (m *model) checkOrphans(t *rapid.T, quiet time.Duration) {
+	for _, h := range m.hosts {
+		running := filter(m.dialsOf(h), func(d *modelDial) bool { return d.ctx.Err() == nil })
+		waiters, allowed := len(m.waitersOf(h)), maxOrphans
+		if m.config.Lookup != nil {
+			allowed += len(modelIPs) // probes
+		}
+		if quiet > orphanLifetime && waiters == 0 {
+			allowed = 0
+		}
+		if h.preconnects == 0 && len(running) > waiters+allowed {
+			t.Fatalf("%d dials run for %d waiters after %v", len(running), waiters, quiet)
+		}
+	}
+}
+
+// checkStats checks that the pool has lost track of nothing.
+func (m *model) checkStats(t *rapid.T) {
+	type gauges struct{ Hosts, Open, Idle, Closed, Dialing, Streams, Waiting, Reuses int }
+	want := gauges{Open: len(m.open(anyConn)), Idle: len(m.open(isUnheld)), Waiting: len(m.waiting)}
+	want.Dialing = len(filter(m.dials, func(d *modelDial) bool { return d.ctx.Err() == nil }))
+	for _, c := range m.conns {
+		want.Closed += c.closes
+		want.Streams += c.held * (1 - c.closes)
+		want.Reuses += max(c.grants-1, 0)
+	}
+	for _, h := range m.hosts {
+		want.Hosts += min(len(m.connsOf(h))+len(m.dialsOf(h))+len(m.waitersOf(h)), 1)
+	}
+
+	total, hosts := m.pool.Stats()
+	got := gauges{Hosts: len(hosts), Dialing: total.Dialing, Streams: total.Streams, Waiting: total.Waiting, Reuses: int(total.Reuses)}
+	for _, conns := range []ConnCounts{total.HTTP1, total.HTTP2} {
+		got.Open += conns.Active + conns.Idle + conns.Draining
+		got.Idle += conns.Idle
+	}
+	for _, n := range total.Closes {
+		got.Closed += int(n)
+	}
+	if got != want {
+		t.Fatalf("the pool counts %+v\nthe model counts %+v", got, want)
+	}
+}
