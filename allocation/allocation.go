@@ -1,0 +1,276 @@
+package allocation
+
+import (
+	"errors"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/textproto"
+	"time"
+
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/h2"
+	"github.com/sluice/sluice/pool"
+	"github.com/sluice/sluice/route"
+)
+
+// A StreamAllocation is one attempt at a call. It holds a connection from Run
+// until release or fail, whichever comes first, and is never reused.
+type StreamAllocation struct {
+	call   *Call
+	conn   *pool.Conn
+	stream codec.Stream
+	upload *upload // nil if the request went out whole
+
+	closeAfter   bool // the request asked for the connection to close
+	askedCodings bool // the transport added Accept-Encoding
+	// What becomes of an upload that outlasts the response.
+	uploadOutlives, uploadUnwanted bool
+
+	// The call's lock guards the rest.
+	delivered   bool // the caller has the response, so the call ends with the allocation
+	released    bool
+	cause       error // why it failed
+	headerDue   time.Time
+	headerTimer *time.Timer
+}
+
+// A Report says how an attempt went, for the decision on a retry.
+type Report struct {
+	Err            error // nil if there is a response
+	Progress       codec.Progress
+	Final          bool // no connection is to blame: a cancel, a timeout, a failed dial, a bad request
+	Pooled         bool // the connection had been used or idle
+	HasAlternative bool // its host has another IP
+	IdleTimeout    bool // the response is a 408 that closes an HTTP/1 connection
+	Misdirected    bool // the response is a 421 on a coalesced connection
+}
+
+// Allocate returns the allocation for the call's next attempt.
+func (c *Call) Allocate(target *route.Target) *StreamAllocation {
+	if c.first.call == nil {
+		c.first.call = c
+		return &c.first
+	}
+	c.engine.Pool.CountRetry(target.Address)
+	return &StreamAllocation{call: c}
+}
+
+// Run sends the request and reads the final head into resp. After a report
+// with no error, the caller must call Deliver or Discard.
+func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *Response, now time.Time) Report {
+	grant, err := a.acquire(target, now)
+	if err != nil {
+		return Report{Err: err, Final: true}
+	}
+	a.conn = grant.Conn
+	link := a.conn.Link
+	report := Report{Pooled: grant.Reused || grant.WasIdle, HasAlternative: link.HasAlternative}
+	head.Pooled = report.Pooled
+	if report.Err = a.open(head); report.Err != nil {
+		return a.failedToOpen(report)
+	}
+	if report.Err = a.readFinalHead(&resp.Response); report.Err != nil {
+		return a.failedInFlight(report)
+	}
+	resp.TLS, report.Progress = link.TLS, codec.Answered
+	switch resp.StatusCode {
+	case http.StatusRequestTimeout:
+		report.IdleTimeout = resp.Close
+	case http.StatusMisdirectedRequest:
+		if report.Misdirected = a.conn.Address() != target.Address; report.Misdirected {
+			a.call.engine.coalescer.exclude(target.Address)
+		}
+	}
+	return report
+}
+
+// acquire gets a connection and tells the trace.
+func (a *StreamAllocation) acquire(target *route.Target, now time.Time) (pool.Grant, error) {
+	c := a.call
+	if c.trace == nil {
+		return c.awaitGrant(target, now)
+	}
+	if c.trace.GetConn != nil {
+		c.trace.GetConn(net.JoinHostPort(c.engine.config.Dialer.FirstHop(target)))
+	}
+	for {
+		grant, err := c.awaitGrant(target, time.Now())
+		if err != nil {
+			return grant, err
+		}
+		// The codec would find a dead connection too, but only after the trace had seen it.
+		if grant.WasIdle && !grant.Conn.Codec.Alive() {
+			grant.Conn.Retire(pool.ByServer)
+			c.engine.Pool.Release(grant.Conn, 0)
+			continue
+		}
+		if c.trace.GotConn != nil {
+			c.trace.GotConn(httptrace.GotConnInfo{Conn: grant.Conn.Link.Public(), Reused: grant.Reused, WasIdle: grant.WasIdle, IdleTime: grant.IdleFor})
+		}
+		return grant, nil
+	}
+}
+
+func (c *Call) awaitGrant(target *route.Target, now time.Time) (pool.Grant, error) {
+	if co := c.engine.coalescer; co != nil {
+		if grant, err := co.join(c, target, now); grant.Conn != nil || err != nil {
+			return grant, err
+		}
+	}
+	grant, waiter := c.engine.Pool.Acquire(c.ctx, target, now)
+	if waiter == nil {
+		return grant, nil
+	}
+	select {
+	case <-waiter.Ready:
+	case <-c.whenAborted():
+	}
+	// A request that was cancelled in the queue must not be sent.
+	c.abortIfCancelled()
+	if cause := c.abortCause(); cause != nil {
+		c.engine.Pool.Cancel(waiter)
+		return grant, cause
+	}
+	return waiter.Grant, waiter.Err
+}
+
+// open opens the stream and starts the upload, if there is one.
+func (a *StreamAllocation) open(head *codec.Request) error {
+	c, multiplexed := a.call, a.conn.Link.HTTP2
+	if head.Length < 0 && !multiplexed && !head.Chunked {
+		c.dropEmptyBody(head)
+	}
+	if a.closeAfter, a.askedCodings = head.Close, head.AcceptEncoding != ""; head.Close && multiplexed {
+		a.conn.Retire(pool.ByClient)
+	}
+	awaitsContinue := head.ExpectContinue && head.HasBody && c.engine.config.ContinueTimeout > 0
+	if head.Payload = c.payload; awaitsContinue {
+		head.Payload = nil
+	}
+	stream, uploading, err := a.conn.Codec.Open(head)
+	if err != nil {
+		return err
+	}
+	if a.stream = stream; uploading {
+		a.upload = newUpload(a, head, awaitsContinue)
+	}
+	if c.trace != nil {
+		if c.trace.WroteHeaders != nil {
+			c.trace.WroteHeaders()
+		}
+		if !uploading && c.trace.WroteRequest != nil {
+			c.trace.WroteRequest(httptrace.WroteRequestInfo{})
+		}
+	}
+
+	c.mu.Lock()
+	c.current = a
+	cause := c.cause
+	if !uploading {
+		a.startHeaderTimerLocked()
+	} else if c.source != nil {
+		c.source.inUse = true
+	}
+	c.mu.Unlock()
+	if cause != nil {
+		a.fail(cause, pool.Aborted)
+	}
+	if uploading {
+		go a.upload.run()
+	}
+	return nil
+}
+
+// readFinalHead passes 1xx responses to the upload and the trace, and returns the next.
+func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
+	trace, limit := a.call.trace, a.call.engine.config.MaxHeadBytes
+	for count := 1; ; count++ {
+		size, err := a.stream.ReadHead(resp, limit)
+		if err != nil {
+			return err
+		}
+		if !codec.Informational(resp.StatusCode) {
+			break
+		}
+		if count > codec.MaxInformational {
+			return codec.ErrTooManyInterim
+		}
+		if resp.StatusCode == http.StatusContinue {
+			if trace != nil && trace.Got100Continue != nil {
+				trace.Got100Continue()
+			}
+			a.upload.proceed(true)
+		}
+		if trace == nil || trace.Got1xxResponse == nil {
+			limit -= size
+		} else if err := trace.Got1xxResponse(resp.StatusCode, textproto.MIMEHeader(resp.Header)); err != nil {
+			return err
+		}
+	}
+	if a.upload != nil {
+		// An HTTP/1 connection that stays open is owed the body that the head announced.
+		succeeded := resp.StatusCode < 300
+		closing := a.conn.Link.HTTP2 || resp.Close || a.closeAfter
+		a.uploadOutlives, a.uploadUnwanted = succeeded && a.conn.Link.HTTP2, !succeeded && closing
+		a.upload.proceed(a.uploadOutlives || !closing)
+	}
+	return nil
+}
+
+func (a *StreamAllocation) failedToOpen(report Report) Report {
+	if _, report.Final = errors.AsType[h2.RequestError](report.Err); !report.Final {
+		if refusal, ok := errors.AsType[h2.RefusedError](report.Err); ok {
+			report.Progress = refusal.Progress
+		}
+		a.conn.Retire(closeReason(report.Err))
+	}
+	a.call.engine.Pool.Release(a.conn, 0)
+	return report
+}
+
+func (a *StreamAllocation) failedInFlight(report Report) Report {
+	if !a.fail(report.Err, closeReason(report.Err)) {
+		report.Err, report.Final, report.Progress = a.failure(), true, codec.Unanswered
+		return report
+	}
+	// A host whose new connections die at birth had better be reached another way.
+	report.Progress = a.stream.Progress()
+	if lost := report.Progress == codec.Unsent || report.Progress == codec.Unanswered; lost && !report.Pooled && report.HasAlternative {
+		a.call.engine.config.Dialer.Blame(a.conn.Link)
+		a.conn.Distrust()
+	}
+	if cause := a.call.cancellation(); cause != nil {
+		report.Err, report.Final = cause, true
+	}
+	return report
+}
+
+// Discard drops a response, so that the request can be sent again.
+func (a *StreamAllocation) Discard() { a.fail(codec.ErrBodyClosed, pool.ByServer) }
+
+// DropIdle closes the idle connections that are like the one that failed a.
+func (a *StreamAllocation) DropIdle() { a.call.engine.Pool.DropIdle(a.conn) }
+
+// startHeaderTimerLocked starts ResponseHeaderTimeout once the request is written.
+func (a *StreamAllocation) startHeaderTimerLocked() {
+	if timeout := a.call.engine.config.HeaderTimeout; timeout > 0 {
+		if a.headerDue = time.Now().Add(timeout); a.call.watched {
+			a.armHeaderTimerLocked()
+		}
+	}
+}
+
+func (a *StreamAllocation) armHeaderTimerLocked() {
+	if a.headerDue.IsZero() || a.delivered || a.released {
+		return
+	}
+	a.headerTimer = time.AfterFunc(time.Until(a.headerDue), func() {
+		a.call.mu.Lock()
+		late := !a.delivered && a.claimLocked(codec.ErrHeaderTimeout)
+		a.call.mu.Unlock()
+		if late {
+			a.tearDown(pool.Aborted)
+		}
+	})
+}

@@ -1,0 +1,141 @@
+package allocation
+
+import (
+	"bufio"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+
+	"github.com/klauspost/compress/gzip"
+
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/pool"
+)
+
+// A Decoder undoes a content coding.
+type Decoder struct {
+	Encoding  string
+	NewReader func(r io.Reader) (io.ReadCloser, error)
+}
+
+// Gzip is the decoder that every transport has.
+var Gzip = Decoder{"gzip", func(r io.Reader) (io.ReadCloser, error) {
+	z := gzipReaders.Get().(*gzipReader)
+	return z, z.Reset(r)
+}}
+
+type gzipReader struct{ gzip.Reader }
+
+var gzipReaders = sync.Pool{New: func() any { return new(gzipReader) }}
+
+func (z *gzipReader) Close() error {
+	gzipReaders.Put(z)
+	return nil
+}
+
+var inputBuffers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, 16<<10) }}
+
+// decodeIfEncoded puts a decoder in front of raw if resp has one of the given codings.
+func decodeIfEncoded(resp *http.Response, raw *body, decoders []Decoder) {
+	codings := resp.Header["Content-Encoding"]
+	if len(codings) != 1 {
+		return
+	}
+	for i := range decoders {
+		if strings.EqualFold(codings[0], decoders[i].Encoding) {
+			delete(resp.Header, "Content-Encoding")
+			delete(resp.Header, "Content-Length")
+			resp.Body, resp.ContentLength, resp.Uncompressed = &decodedBody{raw: raw, decoder: &decoders[i]}, -1, true
+			return
+		}
+	}
+}
+
+// A decodedBody holds its decoder only from the first read until the end.
+type decodedBody struct {
+	raw     *body
+	decoder *Decoder
+
+	mu     sync.Mutex // held for the whole of a read
+	input  *bufio.Reader
+	output io.ReadCloser
+	err    error
+}
+
+func (d *decodedBody) Read(p []byte) (n int, err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.raw.closed.Load() {
+		d.end(codec.ErrBodyClosed)
+	}
+	if d.err != nil {
+		return 0, d.err
+	}
+	if d.input == nil {
+		err = d.start()
+	}
+	if err == nil {
+		n, err = d.output.Read(p)
+	}
+	if err == io.EOF {
+		err = d.checkEnd()
+	}
+	if err != nil {
+		if d.end(err); err != io.EOF {
+			d.raw.a.fail(err, pool.Broken)
+		}
+	}
+	return n, err
+}
+
+// start returns io.EOF for an empty body, which servers label with a coding all the same.
+func (d *decodedBody) start() error {
+	d.input = inputBuffers.Get().(*bufio.Reader)
+	d.input.Reset(d.raw)
+	if _, err := d.input.Peek(1); err != nil {
+		return err
+	}
+	output, err := d.decoder.NewReader(d.input)
+	if err == nil {
+		d.output = output
+	} else if err == io.EOF {
+		err = io.ErrUnexpectedEOF
+	}
+	return err
+}
+
+// checkEnd makes sure that the body ends where its coding does. That also
+// releases the connection and brings the trailers.
+func (d *decodedBody) checkEnd() error {
+	if _, err := d.input.Peek(1); err != nil {
+		return err
+	}
+	return codec.Malformed("data after the end of the " + d.decoder.Encoding + " body")
+}
+
+func (d *decodedBody) end(err error) {
+	if d.output != nil {
+		d.output.Close()
+	}
+	if d.input != nil {
+		d.input.Reset(nil)
+		inputBuffers.Put(d.input)
+	}
+	d.input, d.output, d.err = nil, nil, err
+}
+
+func (d *decodedBody) Close() error {
+	d.raw.Close()
+	if d.mu.TryLock() {
+		defer d.mu.Unlock()
+		d.end(codec.ErrBodyClosed)
+		return nil
+	}
+	go func() { // once the read in progress has returned
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.end(codec.ErrBodyClosed)
+	}()
+	return nil
+}

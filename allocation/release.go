@@ -1,0 +1,182 @@
+package allocation
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"syscall"
+	"time"
+
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/pool"
+)
+
+// uploadGrace is how long an upload gets to end once nothing else is left.
+const uploadGrace = 50 * time.Millisecond
+
+var errUploadStopped = errors.New("sluice: the response ended before the request body did")
+
+// claimLocked is the one transition out of a live allocation. It reports
+// whether the caller made it, and so must give the connection back.
+func (a *StreamAllocation) claimLocked(cause error) bool {
+	if a.released {
+		return false
+	}
+	a.released, a.cause = true, cause
+	a.stopHeaderTimerLocked()
+	return true
+}
+
+func (a *StreamAllocation) stopHeaderTimerLocked() {
+	if a.headerTimer != nil {
+		a.headerTimer.Stop()
+	}
+}
+
+func (a *StreamAllocation) claim(cause error) bool {
+	a.call.mu.Lock()
+	defer a.call.mu.Unlock()
+	return a.claimLocked(cause)
+}
+
+// failure returns the cause of an allocation that has failed, or nil.
+func (a *StreamAllocation) failure() error {
+	a.call.mu.Lock()
+	defer a.call.mu.Unlock()
+	return a.cause
+}
+
+// fail aborts the exchange, from any goroutine, and reports whether it was
+// still live. why is for an HTTP/1 connection, which cannot survive that.
+func (a *StreamAllocation) fail(cause error, why pool.Reason) bool {
+	live := a.claim(cause)
+	if live {
+		a.tearDown(why)
+	}
+	return live
+}
+
+// tearDown follows a claim with a cause. It waits for neither the upload nor a
+// Read in progress: all that they can still touch is a dead stream.
+func (a *StreamAllocation) tearDown(why pool.Reason) {
+	c := a.call
+	a.stream.Abort(a.cause)
+	if a.upload != nil {
+		a.upload.stop()
+	}
+	if !a.conn.Link.HTTP2 {
+		a.conn.Retire(why)
+	}
+	c.engine.Pool.Release(a.conn, 0)
+	if a.delivered {
+		c.end()
+	}
+}
+
+func closeReason(err error) pool.Reason {
+	if err == io.EOF || err == codec.ErrServerClosedIdle || errors.Is(err, syscall.ECONNRESET) {
+		return pool.ByServer
+	}
+	return pool.Broken
+}
+
+// endResponse is called once the response has been read to its end.
+func (a *StreamAllocation) endResponse() {
+	switch u := a.upload; {
+	case u == nil || isClosed(u.done):
+		a.release()
+	case a.uploadOutlives:
+		go func() {
+			// The server ends such an upload by closing the stream, which a blocked Read would not notice.
+			a.stream.(interface{ AwaitClose() }).AwaitClose()
+			a.endUpload()
+		}()
+	case a.uploadUnwanted:
+		a.fail(errUploadStopped, pool.ByServer)
+	default:
+		a.endUpload()
+	}
+}
+
+// endUpload releases the connection if the upload ends soon, and stops it if not.
+func (a *StreamAllocation) endUpload() {
+	if a.upload.endsWithin(uploadGrace) {
+		a.release()
+	} else {
+		a.fail(errUploadStopped, pool.Aborted)
+	}
+}
+
+// release gives back a connection whose response and upload have both ended.
+func (a *StreamAllocation) release() {
+	if !a.claim(nil) {
+		return
+	}
+	c, outcome := a.call, a.stream.Finish()
+	switch {
+	case outcome.Closing && a.closeAfter:
+		a.conn.Retire(pool.ByClient)
+	case outcome.Closing:
+		a.conn.Retire(pool.ByServer)
+	case outcome.Broken:
+		a.conn.Retire(pool.Broken)
+	}
+	closedFor := c.engine.Pool.Release(a.conn, outcome.IdleLimit)
+	c.end()
+
+	if c.trace != nil && c.trace.PutIdleConn != nil && !a.conn.Link.HTTP2 && !outcome.Closing && !outcome.Broken {
+		var err error
+		if closedFor != "" {
+			err = fmt.Errorf("sluice: connection not kept: %s", closedFor)
+		}
+		c.trace.PutIdleConn(err)
+	}
+}
+
+const (
+	// drainTime is how long the rest of an unwanted body may take to arrive.
+	drainTime = 50 * time.Millisecond
+	// drainHope is how long other requests wait for a body that may be endless.
+	drainHope = 5 * time.Millisecond
+)
+
+// abandon ends a response that was closed with rest unread. It does not block:
+// what can save the connection happens in the background.
+func (a *StreamAllocation) abandon(rest codec.Rest) {
+	switch uploading := a.upload != nil && !isClosed(a.upload.done); {
+	case rest == codec.RestNone && !uploading:
+		a.release()
+		return
+	case rest == codec.RestAbandon || uploading && a.uploadUnwanted:
+		a.fail(codec.ErrBodyClosed, pool.Aborted)
+		return
+	}
+	// The request's context is often cancelled just after Close.
+	a.call.mu.Lock()
+	a.call.detached = true
+	a.call.mu.Unlock()
+	if rest == codec.RestSmall {
+		a.conn.ReturningWithin(drainTime)
+	} else {
+		a.conn.ReturningWithin(drainHope)
+	}
+	go a.drain()
+}
+
+func (a *StreamAllocation) drain() {
+	giveUp := func() { a.fail(codec.ErrBodyClosed, pool.Aborted) }
+	defer time.AfterFunc(drainTime, giveUp).Stop()
+	var piece []byte
+	var err error
+	for total := 0; total <= codec.MaxDrain && err == nil; total += len(piece) {
+		piece, err = a.stream.Next()
+	}
+	switch {
+	case err != io.EOF:
+		giveUp()
+	case a.upload != nil:
+		a.endUpload()
+	default:
+		a.release()
+	}
+}

@@ -1,0 +1,53 @@
+package codec
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// Other libraries match on the text of these errors to decide on retries and
+// status codes, so their wording is interface.
+var (
+	ErrServerClosedIdle = errors.New("http: server closed idle connection")
+	ErrConnectionLost   = errors.New("http2: client connection lost")
+	ErrGoAwayClosed     = errors.New("http2: server sent GOAWAY and closed the connection")
+	ErrFromPeer         = errors.New("received from peer") // the Cause of a stream error
+	ErrMalformed        = errors.New("malformed HTTP response")
+	ErrScheme           = errors.New("unsupported protocol scheme")
+	ErrInvalidHeader    = errors.New("sluice: invalid header")
+	ErrInvalidTrailer   = errors.New("sluice: invalid trailer")
+	ErrCanceled         = errors.New("net/http: request canceled")
+	ErrBodyClosed       = errors.New("http: read on closed response body")
+
+	ErrHandshakeTimeout error = &TimeoutError{"net/http: TLS handshake timeout"}
+	ErrHeaderTimeout    error = &TimeoutError{"net/http: timeout awaiting response headers"}
+	ErrBodyIdleTimeout  error = &TimeoutError{"sluice: body made no progress within BodyIdleTimeout: i/o timeout"}
+)
+
+// Errors that no other library knows.
+var (
+	ErrStrayBytes     = errors.New("sluice: server sent bytes that answer no request")
+	ErrHeadTooLarge   = errors.New("sluice: server response headers exceeded MaxResponseHeaderBytes")
+	ErrTooManyFields  = errors.New("sluice: server response headers exceeded the limit on their number")
+	ErrTooManyInterim = fmt.Errorf("sluice: too many 1xx responses (over %d)", MaxInformational)
+)
+
+// A TimeoutError is a net.Error that matches context.DeadlineExceeded.
+type TimeoutError struct{ Text string }
+
+func (e *TimeoutError) Error() string      { return e.Text }
+func (*TimeoutError) Timeout() bool        { return true }
+func (*TimeoutError) Temporary() bool      { return true }
+func (*TimeoutError) Is(target error) bool { return target == context.DeadlineExceeded }
+
+// Malformed returns an error for a response that breaks the protocol.
+func Malformed(why string) error { return fmt.Errorf("%w: %s", ErrMalformed, why) }
+
+// Excerpt quotes the start of text that a server sent.
+func Excerpt(text string) string { return fmt.Sprintf("%q", text[:min(len(text), 40)]) }
+
+// BodyLengthError reports a request body that disagrees with its declared length.
+func BodyLengthError(declared, actual int64) error {
+	return fmt.Errorf("http: ContentLength=%d with Body length %d", declared, actual)
+}

@@ -1,0 +1,111 @@
+// Package h1 is the HTTP/1.1 codec. It has no goroutines: an exchange runs on
+// its caller's, and an idle connection holds no buffer.
+//
+// It is part of sluice's implementation and may change in any release.
+package h1
+
+import (
+	"io"
+	"math"
+	"sync"
+
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/socket"
+)
+
+// Config holds the settings of a connection.
+type Config struct {
+	ReadBufferSize int
+	MaxHeadBytes   int
+}
+
+// Conn is an HTTP/1 connection. It carries one exchange at a time.
+type Conn struct {
+	wire   *socket.Wire
+	config *Config
+
+	// usesLeft is how many more requests the server's Keep-Alive header allows.
+	usesLeft int
+
+	mu      sync.Mutex // keeps Alive off the wire during an exchange
+	busy    bool
+	err     error // why an idle connection is unusable
+	scratch [1]byte
+}
+
+// NewConn returns a codec for wire.
+func NewConn(wire *socket.Wire, config *Config) *Conn {
+	return &Conn{wire: wire, config: config, usesLeft: math.MaxInt}
+}
+
+// Open implements [codec.Conn].
+func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
+	c.mu.Lock()
+	c.busy = true
+	err := c.err
+	c.mu.Unlock()
+	if err != nil {
+		return nil, false, err
+	}
+	s, uploading := newStream(c, req)
+	if !req.Pooled {
+		// A peer with no buffer may answer before it has read the request.
+		c.wire.Socket.Watch()
+		return s, uploading, nil
+	}
+	c.wire.Socket.Settle()
+	if uploading {
+		err = c.checkQuiet()
+	} else {
+		s.checkFirst = true
+	}
+	return s, uploading, err
+}
+
+// Alive implements [codec.Conn].
+func (c *Conn) Alive() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.busy && c.err == nil {
+		c.err = c.checkQuiet()
+	}
+	return c.err == nil
+}
+
+// Close implements [codec.Conn].
+func (c *Conn) Close() { c.wire.Close() }
+
+type dontWait struct{}
+
+func (dontWait) OnQuiet() bool { return false }
+
+// checkQuiet returns an error if the peer has closed the connection or sent
+// something. It reads through TLS, which may hold bytes of its own and which
+// swallows session tickets.
+func (c *Conn) checkQuiet() error {
+	c.wire.Socket.WhenQuiet(dontWait{})
+	n, err := c.wire.Read(c.scratch[:])
+	if n == 0 && err == socket.ErrQuiet {
+		return nil
+	}
+	return staleError(n, err)
+}
+
+// staleError describes a read that returned before any request was sent.
+func staleError(n int, err error) error {
+	switch {
+	case n > 0 || err == nil:
+		return codec.ErrStrayBytes
+	case err == io.EOF:
+		return codec.ErrServerClosedIdle
+	}
+	return err
+}
+
+// rest readies the connection for its next exchange.
+func (c *Conn) rest() {
+	c.wire.Socket.Watch()
+	c.mu.Lock()
+	c.busy = false
+	c.mu.Unlock()
+}

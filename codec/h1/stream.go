@@ -1,0 +1,140 @@
+package h1
+
+import (
+	"io"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/buffer"
+	"github.com/sluice/sluice/codec/socket"
+)
+
+// A stream is one request and its response.
+type stream struct {
+	conn *Conn
+
+	// The upload side. For a request that is not uploading, the response side
+	// owns it too and sends out at its first read.
+	out        *buffer.Buffer // the head and any payload, until they are sent
+	inline     bool           // out is the whole request, and is not yet sent
+	checkFirst bool           // and may go only if the connection proves quiet
+	chunkedOut bool
+	wrote      atomic.Bool
+	writeErr   atomic.Pointer[error]
+
+	// The response side.
+	answered  atomic.Bool // a byte of the response has come
+	isHead    bool
+	isConnect bool
+	tunnels   bool // a CONNECT whose body is the tunnel's outgoing half
+	framing   framing
+	outcome   codec.Outcome
+	in        *buffer.Buffer // unread bytes are in.B[start:]
+	start     int
+	remaining int64 // body bytes due before the end or the next chunk
+	excess    int64 // chunk framing beyond its allowance
+	readErr   error // what the wire returned after the bytes in the buffer
+	trailer   http.Header
+	firstByte func()
+}
+
+// OnQuiet sends an inline request from inside the first read of its response.
+func (s *stream) OnQuiet() bool {
+	s.inline = false
+	// After a failed write the server may still have answered, unless it saw
+	// nothing of the request.
+	return s.WriteHead() == nil || s.wrote.Load()
+}
+
+// send sends an inline request and reads the first bytes of the response.
+func (s *stream) send(p []byte) (int, error) {
+	wire := s.conn.wire
+	if !s.checkFirst {
+		s.OnQuiet()
+		return wire.Read(p)
+	}
+	wire.Socket.WhenQuiet(s)
+	n, err := wire.Read(p)
+	if s.inline {
+		return 0, staleError(n, err)
+	}
+	if err == socket.ErrQuiet {
+		err = *s.writeErr.Load()
+	}
+	return n, err
+}
+
+// read reads at least one byte from the wire, or returns an error.
+func (s *stream) read(p []byte) (n int, err error) {
+	if s.inline {
+		n, s.readErr = s.send(p)
+	}
+	for tries := 0; n == 0 && s.readErr == nil; tries++ {
+		if tries == 100 {
+			return 0, io.ErrNoProgress
+		}
+		n, s.readErr = s.conn.wire.Read(p)
+	}
+	if n > 0 {
+		return n, nil
+	}
+	return 0, s.readErr
+}
+
+func (s *stream) buffered() []byte { return s.in.B[s.start:] }
+
+// fill adds bytes from the wire to the buffer, which it grows if it is full.
+func (s *stream) fill() error {
+	old, unread := s.in, s.buffered()
+	if len(unread) == cap(old.B) {
+		s.in = buffer.Get(2 * len(unread))
+		s.in.B = append(s.in.B, unread...)
+		old.Free()
+	} else if s.start > 0 {
+		old.B = append(old.B[:0], unread...)
+	}
+	s.start = 0
+	n, err := s.read(s.in.Room())
+	s.in.Extend(n)
+	return err
+}
+
+// Finish implements [codec.Stream].
+func (s *stream) Finish() codec.Outcome {
+	if s.writeErr.Load() != nil {
+		s.outcome.Broken = true
+	}
+	if !s.outcome.Broken && !s.outcome.Closing {
+		s.conn.rest()
+	}
+	return s.outcome
+}
+
+// Abort implements [codec.Stream].
+func (s *stream) Abort(error) { s.conn.wire.Abort() }
+
+// Progress implements [codec.Stream].
+func (s *stream) Progress() codec.Progress {
+	switch {
+	case s.answered.Load():
+		return codec.Answered
+	case s.wrote.Load():
+		return codec.Unanswered
+	}
+	return codec.Unsent
+}
+
+// earlyResponseWait is how long a response may take to show up after a write
+// has failed. A socket's read ends at once then; another connection's may not.
+const earlyResponseWait = 250 * time.Millisecond
+
+func (s *stream) failWrite(err error) {
+	s.writeErr.Store(&err)
+	time.AfterFunc(earlyResponseWait, func() {
+		if !s.answered.Load() {
+			s.conn.wire.Abort()
+		}
+	})
+}

@@ -1,0 +1,133 @@
+package codec
+
+import (
+	"net/http"
+	"net/textproto"
+	"strconv"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
+)
+
+// ValidValue reports whether v is free of control characters other than tab.
+// It looks at eight bytes at a time, since tokens and cookies are long.
+func ValidValue(v string) bool {
+	const ones, highs = 0x0101010101010101, 0x8080808080808080
+	for len(v) >= 8 {
+		x := uint64(v[0]) | uint64(v[1])<<8 | uint64(v[2])<<16 | uint64(v[3])<<24 |
+			uint64(v[4])<<32 | uint64(v[5])<<40 | uint64(v[6])<<48 | uint64(v[7])<<56
+		del := x ^ 0x7f*ones
+		if ((x-0x20*ones)&^x|(del-ones)&^del)&highs != 0 {
+			break
+		}
+		v = v[8:]
+	}
+	return httpguts.ValidHeaderFieldValue(v)
+}
+
+// A HeaderBuilder makes an http.Header whose values share one allocation.
+type HeaderBuilder struct {
+	Header http.Header
+	spare  []string
+	seen   uint64 // a Bloom filter of the names, which saves most map look-ups
+}
+
+// NewHeaderBuilder returns a builder for at most the given number of fields.
+func NewHeaderBuilder(fields int) HeaderBuilder {
+	return HeaderBuilder{Header: make(http.Header, fields), spare: make([]string, fields)}
+}
+
+func nameBit(name string) uint64 {
+	return 1 << ((uint(len(name))*5 + uint(name[0]) + uint(name[len(name)-1])*3) % 64)
+}
+
+// Add appends a value. The name must be canonical and not empty.
+func (b *HeaderBuilder) Add(name, value string) {
+	if earlier := b.Get(name); earlier != nil {
+		b.Header[name] = append(earlier, value)
+		return
+	}
+	b.seen |= nameBit(name)
+	b.spare[0] = value
+	b.Header[name], b.spare = b.spare[:1:1], b.spare[1:]
+}
+
+// Get returns the values of a canonical name.
+func (b *HeaderBuilder) Get(name string) []string {
+	if b.seen&nameBit(name) == 0 {
+		return nil
+	}
+	return b.Header[name]
+}
+
+// ContentLength returns the declared length, or -1 if there is none.
+// Repeats of the same length are merged into one.
+func (b *HeaderBuilder) ContentLength() (int64, error) {
+	values := b.Get("Content-Length")
+	length := int64(-1)
+	for _, value := range values {
+		for item := range strings.SplitSeq(value, ",") {
+			item = textproto.TrimString(item)
+			n, err := strconv.ParseUint(item, 10, 63)
+			if err != nil {
+				return 0, Malformed("bad Content-Length " + Excerpt(item))
+			}
+			if length >= 0 && length != int64(n) {
+				return 0, Malformed("multiple Content-Length headers that differ")
+			}
+			if length < 0 && (len(values) > 1 || len(item) != len(value)) {
+				b.Header["Content-Length"] = []string{item}
+			}
+			length = int64(n)
+		}
+	}
+	return length, nil
+}
+
+// TakeTrailerKeys removes the Trailer header and returns the keys it announces.
+func (b *HeaderBuilder) TakeTrailerKeys() (http.Header, error) {
+	values := b.Get("Trailer")
+	if values == nil {
+		return nil, nil
+	}
+	delete(b.Header, "Trailer")
+	var keys http.Header
+	for _, value := range values {
+		for key := range strings.SplitSeq(value, ",") {
+			if key = http.CanonicalHeaderKey(textproto.TrimString(key)); key == "" {
+				continue
+			}
+			if framesBody(key) {
+				return nil, Malformed("bad trailer key " + key)
+			}
+			if keys == nil {
+				keys = http.Header{}
+			}
+			if keys[key] = nil; len(keys) > MaxFields(0) {
+				return nil, ErrTooManyFields
+			}
+		}
+	}
+	return keys, nil
+}
+
+// framesBody reports whether a canonical name is one that cannot be a trailer.
+func framesBody(name string) bool {
+	return name == "Content-Length" || name == "Transfer-Encoding" || name == "Trailer"
+}
+
+// BodyAllowed reports whether a response with this status can have a body.
+func BodyAllowed(status int) bool {
+	return (status < 100 || status > 199) && status != http.StatusNoContent && status != http.StatusNotModified
+}
+
+// Informational reports whether another head follows one with this status.
+func Informational(status int) bool {
+	return 100 <= status && status <= 199 && status != http.StatusSwitchingProtocols
+}
+
+// ParseStatus parses a three-digit status code.
+func ParseStatus(code string) (int, bool) {
+	n, err := strconv.ParseUint(code, 10, 16)
+	return int(n), err == nil && len(code) == 3
+}

@@ -1,0 +1,296 @@
+package codec
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptrace"
+	"net/textproto"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/net/http/httpguts"
+)
+
+// A Field is a header's name, as the caller spelled it, and its values.
+type Field struct {
+	Name   string
+	Values []string
+}
+
+// A Request is the head of an http.Request, checked and ready to encode.
+type Request struct {
+	Method, Scheme string
+	Authority      string // empty if the host cannot be put in a header
+	Path, Query    string // Query is without its "?"
+	HasQuery       bool
+	Fields         []Field // sorted, and without those that the codec writes itself
+	UserAgent      string
+	HasUserAgent   bool   // UserAgent replaces the default, even if empty
+	Trailers       string // the announced trailer keys, joined by commas
+
+	HasBody  bool
+	Length   int64 // of the body; -1 if unknown
+	Chunked  bool  // the caller asks for chunking
+	Identity bool  // the caller forbids it
+
+	Close          bool // the connection must close after this request
+	SaysClose      bool // and Fields has a Connection header that says so
+	Upgrade        bool // it asks to switch protocols, which takes HTTP/1
+	ExpectContinue bool
+	Idempotent     bool // by its method or an idempotency key
+	Decodable      bool // nothing in it rules out asking for compression
+
+	// The transport sets these.
+	AcceptEncoding string // to add, if not empty
+	ViaProxy       bool   // the next hop is a proxy that wants the whole URL
+	ProxyAuth      string // to add, if not empty
+	Payload        []byte // the whole body, if it is small and need not wait
+	Pooled         bool   // the connection has been used or idle, so it may be stale
+	Trace          *httptrace.ClientTrace
+}
+
+var requests = sync.Pool{New: func() any { return new(Request) }}
+
+// NewRequest checks req, whose URL and Header must not be nil.
+func NewRequest(req *http.Request) (*Request, error) {
+	r := requests.Get().(*Request)
+	err := r.setFields(req.Header)
+	if err == nil {
+		err = r.setTarget(req)
+	}
+	if err == nil {
+		err = r.setBody(req)
+	}
+	if err != nil {
+		r.Free()
+		return nil, err
+	}
+	return r, nil
+}
+
+// Free recycles r.
+func (r *Request) Free() {
+	clear(r.Fields)
+	*r = Request{Fields: r.Fields[:0]}
+	requests.Put(r)
+}
+
+// checkField's errors leave the value out, as it may be a secret.
+func checkField(kind error, name string, values []string) error {
+	if !httpguts.ValidHeaderFieldName(name) {
+		return fmt.Errorf("%w field name %q", kind, name)
+	}
+	for _, v := range values {
+		if !ValidValue(v) {
+			return fmt.Errorf("%w field value for %q", kind, name)
+		}
+	}
+	return nil
+}
+
+// Is reports whether a valid field name is the given one in any letter case.
+func Is(name, canonical string) bool {
+	return len(name) == len(canonical) && (name == canonical || strings.EqualFold(name, canonical))
+}
+
+func (r *Request) setFields(header http.Header) error {
+	r.Decodable = true
+	var asksUpgrade, namesUpgrade bool
+	for name, values := range header {
+		if err := checkField(ErrInvalidHeader, name, values); err != nil {
+			return err
+		}
+		first := ""
+		if len(values) > 0 {
+			first = values[0]
+		}
+		switch {
+		case Is(name, "Host"), Is(name, "Content-Length"), Is(name, "Transfer-Encoding"), Is(name, "Trailer"):
+			continue // these come from the request's own fields
+		case Is(name, "User-Agent"):
+			// Map order is random, so with several spellings the choice must not depend on it.
+			if first = textproto.TrimString(first); first >= r.UserAgent {
+				r.UserAgent, r.HasUserAgent = first, true
+			}
+			continue
+		case name == "Accept-Encoding", Is(name, "Range"):
+			r.Decodable = r.Decodable && first == ""
+		case Is(name, "Connection"):
+			r.SaysClose = r.SaysClose || httpguts.HeaderValuesContainsToken(values, "close")
+			asksUpgrade = asksUpgrade || httpguts.HeaderValuesContainsToken(values, "upgrade")
+		case Is(name, "Upgrade"):
+			namesUpgrade = namesUpgrade || first != ""
+		case Is(name, "Expect"):
+			r.ExpectContinue = r.ExpectContinue || httpguts.HeaderValuesContainsToken(values, "100-continue")
+		case name == "Idempotency-Key", name == "X-Idempotency-Key":
+			r.Idempotent = true
+		}
+		r.Fields = append(r.Fields, Field{name, values})
+	}
+	r.Upgrade = asksUpgrade && namesUpgrade
+	sortFields(r.Fields)
+	return nil
+}
+
+func sortFields(fields []Field) {
+	slices.SortFunc(fields, func(a, b Field) int {
+		if d := int(a.Name[0]) - int(b.Name[0]); d != 0 {
+			return d
+		}
+		return strings.Compare(a.Name, b.Name)
+	})
+}
+
+func (r *Request) setTarget(req *http.Request) (err error) {
+	switch r.Method = req.Method; r.Method {
+	case "":
+		r.Method, r.Idempotent = http.MethodGet, true
+	case http.MethodHead:
+		r.Idempotent, r.Decodable = true, false
+	case http.MethodGet, http.MethodOptions, http.MethodTrace:
+		r.Idempotent = true
+	default:
+		if !httpguts.ValidHeaderFieldName(r.Method) {
+			return fmt.Errorf("sluice: invalid method %q", r.Method)
+		}
+	}
+	u := req.URL
+	r.Scheme, r.Close = u.Scheme, req.Close || r.SaysClose
+	if r.Authority, err = authority(req); err != nil {
+		return err
+	}
+	switch {
+	case r.Method == http.MethodConnect && u.Path == "":
+		if r.Path = u.Opaque; r.Path == "" {
+			r.Path = r.Authority
+		}
+	case u.Opaque != "":
+		r.Path = u.RequestURI()
+	default:
+		if r.Path = u.EscapedPath(); r.Path != "*" && !strings.HasPrefix(r.Path, "/") {
+			r.Path = "/" + r.Path
+		}
+		r.Query, r.HasQuery = u.RawQuery, u.ForceQuery || u.RawQuery != ""
+	}
+	if r.Path, err = cleanTarget(r.Path); err != nil {
+		return err
+	}
+	if r.Path == "" {
+		return ErrInvalidHost
+	}
+	r.Query, err = cleanTarget(r.Query)
+	return err
+}
+
+// ErrInvalidHost is for a host that cannot be sent where one is required.
+var ErrInvalidHost = fmt.Errorf("%w field value for \"Host\"", ErrInvalidHeader)
+
+func authority(req *http.Request) (string, error) {
+	host := req.Host
+	if host == "" {
+		host = req.URL.Host
+	}
+	if !httpguts.ValidHostHeader(host) {
+		ascii, err := httpguts.PunycodeHostPort(host)
+		if err != nil || !ValidValue(host) || strings.ContainsAny(host, " \t") {
+			return "", ErrInvalidHost
+		}
+		if host = ascii; !httpguts.ValidHostHeader(host) {
+			return "", nil // such as the path of a Unix socket
+		}
+	}
+	// An IPv6 zone means nothing to the server (RFC 6874).
+	if strings.HasPrefix(host, "[") {
+		if zone, end := strings.IndexByte(host, '%'), strings.LastIndexByte(host, ']'); 0 < zone && zone < end {
+			host = host[:zone] + host[end:]
+		}
+	}
+	return host, nil
+}
+
+// cleanTarget keeps part of a URL from ending the request line early.
+func cleanTarget(s string) (string, error) {
+	spaces := false
+	for i := range len(s) {
+		if c := s[i]; c < ' ' || c == 0x7f {
+			return "", errors.New("sluice: can't write control character in Request.URL")
+		} else if c == ' ' {
+			spaces = true
+		}
+	}
+	if spaces {
+		s = strings.ReplaceAll(s, " ", "%20")
+	}
+	return s, nil
+}
+
+func (r *Request) setBody(req *http.Request) error {
+	if len(req.Trailer) > 0 {
+		fields, err := TrailerFields(req.Trailer)
+		if err != nil {
+			return err
+		}
+		keys := make([]string, len(fields))
+		for i, f := range fields {
+			keys[i] = http.CanonicalHeaderKey(f.Name)
+		}
+		slices.Sort(keys)
+		r.Trailers = strings.Join(keys, ",")
+	}
+	if len(req.TransferEncoding) > 0 {
+		r.Chunked, r.Identity = req.TransferEncoding[0] == "chunked", req.TransferEncoding[0] == "identity"
+	}
+	switch {
+	case req.Body == nil && req.ContentLength != 0:
+		return fmt.Errorf("http: Request.ContentLength=%d with nil Body", req.ContentLength)
+	case req.Body == nil || req.Body == http.NoBody:
+		r.Chunked = r.Chunked && req.Body != nil
+		r.HasBody = r.Chunked // an empty chunked body can still carry trailers
+	case req.ContentLength > 0:
+		r.HasBody, r.Length = true, req.ContentLength
+	default:
+		r.HasBody, r.Length = true, -1
+	}
+	return nil
+}
+
+// TrailerFields checks and sorts a request's trailers.
+func TrailerFields(trailer http.Header) ([]Field, error) {
+	var fields []Field
+	for name, values := range trailer {
+		if err := checkField(ErrInvalidTrailer, name, values); err != nil {
+			return nil, err
+		}
+		if framesBody(http.CanonicalHeaderKey(name)) {
+			return nil, fmt.Errorf("%w: invalid Trailer key %q", ErrInvalidTrailer, name)
+		}
+		fields = append(fields, Field{name, values})
+	}
+	sortFields(fields)
+	return fields, nil
+}
+
+// SendsLength reports whether the head declares Length. Servers expect a zero
+// length only of methods that usually have a body.
+func (r *Request) SendsLength() bool {
+	if r.Length != 0 {
+		return r.Length > 0
+	}
+	switch r.Method {
+	case http.MethodPost, http.MethodPut, http.MethodPatch:
+		return true
+	case http.MethodGet, http.MethodHead:
+		return false
+	}
+	return r.Identity
+}
+
+// Agent returns the User-Agent to send, if any.
+func (r *Request) Agent(standard string) string {
+	if r.HasUserAgent {
+		return r.UserAgent
+	}
+	return standard
+}

@@ -1,0 +1,101 @@
+package socket
+
+import (
+	"io"
+	"net"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice/sluice/codec/buffer"
+)
+
+const (
+	watchBufferSize = 4 << 10
+	// settleTime is ample for a goroutine to read bytes that are already there.
+	settleTime = 200 * time.Microsecond
+)
+
+// watchedIO stands in for a non-blocking read on any net.Conn: a goroutine
+// reads ahead, and the connection is quiet while that read is pending.
+type watchedIO struct {
+	conn net.Conn
+
+	lastRead  time.Time
+	startedAt time.Time
+	running   bool          // a read ahead has started and its result is not yet collected
+	entered   atomic.Bool   // its goroutine has been scheduled
+	done      chan struct{} // receives when it has returned
+
+	ahead  *buffer.Buffer // what it read; nil when all is delivered
+	offset int
+	err    error // follows ahead
+}
+
+// start begins a read ahead, unless there is one.
+func (w *watchedIO) start() {
+	if w.ahead != nil {
+		return
+	}
+	if w.done == nil {
+		w.done = make(chan struct{}, 1)
+	}
+	w.ahead, w.offset, w.running, w.startedAt = buffer.Get(watchBufferSize), 0, true, time.Now()
+	w.entered.Store(false)
+	go w.readAhead()
+}
+
+func (w *watchedIO) readAhead() {
+	w.entered.Store(true)
+	n, err := io.ReadAtLeast(w.conn, w.ahead.Room(), 1)
+	w.ahead.Extend(n)
+	w.err = err
+	w.done <- struct{}{}
+}
+
+// ready reports whether a read would return at once.
+func (w *watchedIO) ready() bool {
+	w.start()
+	if w.running {
+		select {
+		case <-w.done:
+			w.running = false
+		default:
+		}
+	}
+	return !w.running
+}
+
+// settle covers the time for which nobody was reading. If that was brief,
+// bytes that came in it are as good as still in flight, and no wait would help.
+func (w *watchedIO) settle() {
+	if w.ready() || w.startedAt.Sub(w.lastRead) < settleTime {
+		return
+	}
+	if w.entered.Load() && time.Since(w.startedAt) >= settleTime {
+		return
+	}
+	for !w.entered.Load() {
+		runtime.Gosched()
+	}
+	time.Sleep(settleTime)
+}
+
+func (w *watchedIO) read(p []byte) (int, error) {
+	if w.ahead == nil {
+		n, err := w.conn.Read(p)
+		w.lastRead = time.Now()
+		return n, err
+	}
+	if w.running {
+		<-w.done
+		w.running = false
+	}
+	n := copy(p, w.ahead.B[w.offset:])
+	if w.offset += n; w.offset < len(w.ahead.B) {
+		return n, nil
+	}
+	w.ahead.Free()
+	w.ahead, w.lastRead = nil, time.Now()
+	return n, w.err
+}

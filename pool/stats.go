@@ -1,0 +1,132 @@
+package pool
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/route"
+)
+
+// A Reason says why a connection left the pool.
+type Reason string
+
+// The root package documents these.
+const (
+	IdleTimeout  Reason = "idle_timeout"
+	IdleLimit    Reason = "idle_limit"
+	Lifetime     Reason = "lifetime"
+	ByServer     Reason = "server"
+	ByClient     Reason = "client"
+	Aborted      Reason = "aborted"
+	Broken       Reason = "broken"
+	Unresponsive Reason = "unresponsive"
+	Rebalanced   Reason = "rebalanced"
+	Upgraded     Reason = "upgraded" // the pool does not close such a connection
+)
+
+// An EventKind says what an Event reports.
+type EventKind string
+
+// The kinds of event.
+const (
+	Opened     EventKind = "opened"
+	Closed     EventKind = "closed"
+	DialFailed EventKind = "dial_failed"
+)
+
+// An Event is the start or end of a connection.
+type Event struct {
+	Kind     EventKind
+	Address  route.Address
+	Conn     *Conn         // nil for a failed dial
+	Duration time.Duration // of the dial or, for Closed, of the connection
+	Reason   Reason
+	Err      error
+}
+
+// ConnCounts counts connections by state.
+type ConnCounts struct{ Active, Idle, Draining int }
+
+// Counts has the gauges and counters that the root package documents.
+type Counts struct {
+	HTTP1, HTTP2              ConnCounts
+	Dialing, Streams, Waiting int
+
+	Waits, Dials, DialFailures, Reuses, Retries, Leaks uint64
+	WaitTime                                           time.Duration
+	Closes                                             map[Reason]uint64
+}
+
+func (c *Counts) countClose(why Reason, n uint64) {
+	if c.Closes == nil {
+		c.Closes = map[Reason]uint64{}
+	}
+	c.Closes[why] += n
+}
+
+// add adds other's counters, but not its gauges.
+func (c *Counts) add(other *Counts) {
+	c.Waits += other.Waits
+	c.WaitTime += other.WaitTime
+	c.Dials += other.Dials
+	c.DialFailures += other.DialFailures
+	c.Reuses += other.Reuses
+	c.Retries += other.Retries
+	c.Leaks += other.Leaks
+	for why, n := range other.Closes {
+		c.countClose(why, n)
+	}
+}
+
+// addHost adds h's counters and gauges.
+func (c *Counts) addHost(h *host) {
+	c.add(&h.counts)
+	c.Dialing += h.dials.len
+	c.Waiting += h.waiting()
+	for conn := range h.conns.all {
+		byState := &c.HTTP1
+		if conn.Link.HTTP2 {
+			byState = &c.HTTP2
+		}
+		switch c.Streams += conn.streams; {
+		case conn.state == draining:
+			byState.Draining++
+		case conn.streams == 0:
+			byState.Idle++
+		default:
+			byState.Active++
+		}
+	}
+}
+
+// Stats returns the counts in total and by Address.String.
+func (p *Pool) Stats() (total Counts, hosts map[string]*Counts) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	total.add(&p.forgotten)
+	hosts = make(map[string]*Counts, len(p.hosts))
+	for addr, h := range p.hosts {
+		name := addr.String()
+		if hosts[name] == nil {
+			hosts[name] = new(Counts)
+		}
+		hosts[name].addHost(h)
+		total.addHost(h)
+	}
+	return total, hosts
+}
+
+// CountRetry records a retry to addr.
+func (p *Pool) CountRetry(addr route.Address) { p.count(addr, &Counts{Retries: 1}) }
+
+// CountLeak records a leaked response body from addr.
+func (p *Pool) CountLeak(addr route.Address) { p.count(addr, &Counts{Leaks: 1}) }
+
+func (p *Pool) count(addr route.Address, more *Counts) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if h := p.hosts[addr]; h != nil {
+		h.counts.add(more)
+	} else {
+		p.forgotten.add(more)
+	}
+}

@@ -1,0 +1,239 @@
+package sluice
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/sluice/sluice/allocation"
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/h1"
+	"github.com/sluice/sluice/codec/h2"
+	"github.com/sluice/sluice/pool"
+	"github.com/sluice/sluice/route"
+)
+
+// What zero means in the fields of a Transport.
+const (
+	defaultIdlePerHost  = 1024
+	defaultIdleTimeout  = 5 * time.Minute
+	defaultMaxHeadBytes = 10 << 20
+	defaultReadBuffer   = 16 << 10
+	defaultWriteBuffer  = 64 << 10
+	defaultHeaderTable  = 4 << 10
+	defaultFrameSize    = 256 << 10
+	defaultPingTimeout  = 15 * time.Second
+)
+
+// settings is what RoundTrip itself needs of a Transport's fields.
+type settings struct {
+	err            error // a field makes no sense
+	proxy          func(*http.Request) (*url.URL, error)
+	dialer         *route.Dialer
+	acceptEncoding string
+	singleUse      bool
+}
+
+func (t *Transport) readSettings() settings {
+	s := settings{err: t.check(), proxy: t.Proxy, dialer: t.routeDialer(), singleUse: t.DisableKeepAlives}
+	var names []string
+	for _, d := range t.decoders() {
+		names = append(names, d.Encoding)
+	}
+	s.acceptEncoding = strings.Join(names, ", ")
+	return s
+}
+
+// check is lenient with net/http's fields, as net/http is.
+func (t *Transport) check() error {
+	problem := ""
+	switch {
+	case t.MaxConnLifetime < 0:
+		problem = "MaxConnLifetime is negative"
+	case t.MaxQueuedPerHost < 0:
+		problem = "MaxQueuedPerHost is negative"
+	case t.BodyIdleTimeout < 0:
+		problem = "BodyIdleTimeout is negative"
+	case t.Protocols != nil && *t.Protocols == http.Protocols{}:
+		problem = "Protocols is empty"
+	case t.Balance && t.DialTLSContext != nil:
+		problem = "Balance cannot choose IPs for DialTLSContext"
+	case t.Balance && t.DialContext != nil && t.Resolver == nil:
+		problem = "Balance with DialContext needs a Resolver, such as net.DefaultResolver"
+	case t.DialContext != nil && t.Dialer != nil && (t.Dialer.Control != nil || t.Dialer.ControlContext != nil):
+		problem = "DialContext would bypass Dialer's Control function"
+	}
+	for _, d := range t.Decoders {
+		if !httpguts.ValidHeaderFieldName(d.Encoding) || d.NewReader == nil {
+			problem = fmt.Sprintf("Decoders: %q needs a NewReader and a one-word Encoding", d.Encoding)
+		}
+	}
+	if problem == "" {
+		return nil
+	}
+	return errors.New("sluice: invalid Transport: " + problem)
+}
+
+// protocols follows net/http's rules, under which customising the dial or TLS
+// turns HTTP/2 off unless it is asked for.
+func (t *Transport) protocols() (p http.Protocols) {
+	if t.Protocols != nil {
+		return *t.Protocols
+	}
+	p.SetHTTP1(true)
+	_, hasH2 := t.TLSNextProto["h2"]
+	customised := t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
+	switchedOff := slices.Contains(strings.Split(os.Getenv("GODEBUG"), ","), "http2client=0")
+	p.SetHTTP2(hasH2 || t.TLSNextProto == nil && !switchedOff && (t.ForceAttemptHTTP2 || !customised))
+	return p
+}
+
+func (t *Transport) http2() http.HTTP2Config { return *cmp.Or(t.HTTP2, &http.HTTP2Config{}) }
+
+func (t *Transport) maxHeadBytes() int {
+	return int(min(positiveOr(t.MaxResponseHeaderBytes, defaultMaxHeadBytes), 1<<30))
+}
+
+func positiveOr[T int | int64 | time.Duration](value, otherwise T) T {
+	if value > 0 {
+		return value
+	}
+	return otherwise
+}
+
+// withinOr is for HTTP2Config, whose invalid values mean the default.
+func withinOr(value, least, most, otherwise int) int {
+	if least <= value && value <= most {
+		return value
+	}
+	return otherwise
+}
+
+func (t *Transport) routeDialer() *route.Dialer {
+	protocols := t.protocols()
+	d := &route.Dialer{
+		Resolver:          t.Resolver,
+		DialContext:       t.DialContext,
+		DialTLSContext:    t.DialTLSContext,
+		TLSConfig:         route.PrepareTLS(t.TLSClientConfig, protocols.HTTP1(), protocols.HTTP2()),
+		HandshakeTimeout:  t.TLSHandshakeTimeout,
+		HTTP1:             protocols.HTTP1(),
+		HTTP2:             protocols.HTTP2(),
+		UnencryptedHTTP2:  protocols.UnencryptedHTTP2(),
+		PermitWeakHTTP2:   t.http2().PermitProhibitedCipherSuites,
+		ConnectHeader:     t.GetProxyConnectHeader,
+		OnConnectResponse: t.OnProxyConnectResponse,
+		MaxHeadBytes:      t.maxHeadBytes(),
+	}
+	if t.Dialer != nil {
+		d.Net = *t.Dialer
+	}
+	if d.ConnectHeader == nil {
+		header := t.ProxyConnectHeader.Clone()
+		d.ConnectHeader = func(context.Context, *url.URL, string) (http.Header, error) { return header, nil }
+	}
+	return d
+}
+
+// decoders lists the caller's first, so that one of them can replace gzip's.
+func (t *Transport) decoders() (all []allocation.Decoder) {
+	if t.DisableCompression {
+		return nil
+	}
+	for _, d := range append(slices.Clone(t.Decoders), Decoder(allocation.Gzip)) {
+		if !slices.ContainsFunc(all, func(other allocation.Decoder) bool { return strings.EqualFold(other.Encoding, d.Encoding) }) {
+			all = append(all, allocation.Decoder(d))
+		}
+	}
+	return all
+}
+
+func (t *Transport) engineConfig() allocation.Config {
+	h2Config, tlsConfig := t.http2(), t.settings.dialer.TLSConfig
+	config := allocation.Config{
+		Dialer: t.settings.dialer,
+		Pool: pool.Config{
+			MaxConnsPerHost: t.MaxConnsPerHost,
+			MaxQueued:       t.MaxQueuedPerHost,
+			MaxIdle:         t.MaxIdleConns,
+			MaxIdlePerHost:  cmp.Or(t.MaxIdleConnsPerHost, defaultIdlePerHost),
+			IdleTimeout:     max(cmp.Or(t.IdleConnTimeout, defaultIdleTimeout), 0),
+			MaxLifetime:     t.MaxConnLifetime,
+			KeepNoIdle:      t.MaxIdleConnsPerHost < 0 || t.MaxIdleConns < 0,
+			SingleUse:       t.DisableKeepAlives,
+			StrictStreams:   h2Config.StrictMaxConcurrentRequests,
+		},
+		HTTP1: h1.Config{ReadBufferSize: positiveOr(t.ReadBufferSize, defaultReadBuffer), MaxHeadBytes: t.maxHeadBytes()},
+		HTTP2: h2.Config{
+			MaxHeadBytes:     t.maxHeadBytes(),
+			DecoderTableSize: withinOr(h2Config.MaxDecoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
+			EncoderTableSize: withinOr(h2Config.MaxEncoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
+			MaxReadFrameSize: withinOr(h2Config.MaxReadFrameSize, 16<<10, 1<<24-1, defaultFrameSize),
+			ConnWindow:       withinOr(h2Config.MaxReceiveBufferPerConnection, 64<<10-1, 1<<31-1, 0),
+			StreamWindow:     withinOr(h2Config.MaxReceiveBufferPerStream, 1, 1<<31-1, 0),
+			PingInterval:     h2Config.SendPingTimeout,
+			PingTimeout:      positiveOr(h2Config.PingTimeout, defaultPingTimeout),
+			WriteByteTimeout: h2Config.WriteByteTimeout,
+			CountError:       h2Config.CountError,
+		},
+		Balance: t.Balance,
+		Coalesce: t.CoalesceConnections && !tlsConfig.InsecureSkipVerify && tlsConfig.ServerName == "" &&
+			!route.DecidesPerHandshake(tlsConfig),
+		HeaderTimeout:   t.ResponseHeaderTimeout,
+		ContinueTimeout: t.ExpectContinueTimeout,
+		BodyIdleTimeout: t.BodyIdleTimeout,
+		MaxHeadBytes:    t.maxHeadBytes(),
+		WriteBufferSize: positiveOr(t.WriteBufferSize, defaultWriteBuffer),
+		Decoders:        t.decoders(),
+		LeakStacks:      t.LeakStacks,
+	}
+	if hook := t.OnConnEvent; hook != nil {
+		config.Pool.OnEvent = func(e pool.Event) { hook(exportEvent(e)) }
+	}
+	return config
+}
+
+func checkURL(req *http.Request) error {
+	if scheme := req.URL.Scheme; scheme != "http" && scheme != "https" {
+		return fmt.Errorf("%w %q", codec.ErrScheme, scheme)
+	}
+	if req.URL.Host == "" {
+		return errors.New("http: no Host in request URL")
+	}
+	return nil
+}
+
+// target returns where req goes. Its URL has passed checkURL.
+func (s *settings) target(req *http.Request, http1Only bool) (target route.Target, err error) {
+	var proxy *url.URL
+	if s.proxy != nil {
+		if proxy, err = s.proxy(req); err != nil {
+			return target, err
+		}
+	}
+	return s.dialer.Target(req.URL, proxy, http1Only)
+}
+
+// complete adds to a request what the transport and its proxy need.
+func (s *settings) complete(head *codec.Request, target *route.Target) error {
+	if head.Decodable {
+		head.AcceptEncoding = s.acceptEncoding
+	}
+	head.Close = head.Close || s.singleUse && !head.Upgrade
+	if target.Forwards {
+		if head.Authority == "" {
+			return codec.ErrInvalidHost
+		}
+		head.ViaProxy, head.ProxyAuth = true, target.ProxyAuth()
+	}
+	return nil
+}

@@ -1,0 +1,242 @@
+// Package sluice is a drop-in replacement for [http.Transport] that spends
+// less CPU on each request and whose connection pool looks after itself.
+//
+//	client := &http.Client{Transport: sluice.New()}
+//
+// It speaks HTTP/1.1 and HTTP/2, directly or through HTTP, HTTPS and SOCKS5
+// proxies. [From] converts an existing [http.Transport].
+package sluice
+
+import (
+	"context"
+	"crypto/tls"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice/sluice/allocation"
+)
+
+// Transport is an [http.RoundTripper] with a connection pool. The zero value
+// is ready to use, and its methods are safe for concurrent use.
+//
+// The fields are read once, at the first request. The first group has the
+// names, types and meanings of the fields of [http.Transport].
+type Transport struct {
+	// Proxy chooses the proxy for a request: an http, https, socks5 or
+	// socks5h URL, or nil for none.
+	Proxy func(*http.Request) (*url.URL, error)
+	// OnProxyConnectResponse sees a proxy's answer to CONNECT before its
+	// status is checked. An error fails the dial.
+	OnProxyConnectResponse func(ctx context.Context, proxyURL *url.URL, connectReq *http.Request, connectRes *http.Response) error
+	// DialContext makes connections in place of Dialer. It gets the unresolved
+	// host and port, or one IP and port at a time if Resolver is set.
+	DialContext func(ctx context.Context, network, addr string) (net.Conn, error)
+	// DialTLSContext makes TLS connections to https origins and proxies. It
+	// always gets the unresolved host and port.
+	DialTLSContext func(ctx context.Context, network, addr string) (net.Conn, error)
+	// TLSClientConfig configures TLS. It is never modified.
+	TLSClientConfig *tls.Config
+	// TLSHandshakeTimeout limits a TLS handshake. Zero means no limit.
+	TLSHandshakeTimeout time.Duration
+	// DisableKeepAlives uses each connection for one request.
+	DisableKeepAlives bool
+	// DisableCompression stops the transport from asking for, and decoding,
+	// compressed responses.
+	DisableCompression bool
+	// MaxIdleConns limits idle connections over all hosts. Zero means no limit.
+	MaxIdleConns int
+	// MaxIdleConnsPerHost limits the idle connections to one host.
+	// Zero means 1024, and a negative number keeps none.
+	MaxIdleConnsPerHost int
+	// MaxConnsPerHost limits the connections to one host, dials included.
+	// Further requests wait, first in first out. Zero means no limit.
+	MaxConnsPerHost int
+	// IdleConnTimeout is how long an idle connection is kept.
+	// Zero means 5 minutes, and a negative duration means no limit.
+	IdleConnTimeout time.Duration
+	// ResponseHeaderTimeout limits the wait for the response's head once the
+	// request is written. Zero means no limit.
+	ResponseHeaderTimeout time.Duration
+	// ExpectContinueTimeout is how long the body of a request with
+	// "Expect: 100-continue" waits for the server's consent. Zero sends it at once.
+	ExpectContinueTimeout time.Duration
+	// TLSNextProto is read only as a switch: a non-nil map turns HTTP/2 on if
+	// it has an "h2" entry and off if not. Its functions are never called.
+	TLSNextProto map[string]func(authority string, c *tls.Conn) http.RoundTripper
+	// ProxyConnectHeader is sent to proxies with CONNECT.
+	ProxyConnectHeader http.Header
+	// GetProxyConnectHeader replaces ProxyConnectHeader with a header for each tunnel.
+	GetProxyConnectHeader func(ctx context.Context, proxyURL *url.URL, target string) (http.Header, error)
+	// MaxResponseHeaderBytes limits a response's head, and its trailers.
+	// Zero means 10 MiB.
+	MaxResponseHeaderBytes int64
+	// WriteBufferSize is the most of a streamed request body that is read and
+	// written at a time. Zero means 64 KiB.
+	WriteBufferSize int
+	// ReadBufferSize is the size of the buffer that an HTTP/1 response is read
+	// through, rounded up to a power of two. Zero means 16 KiB.
+	ReadBufferSize int
+	// ForceAttemptHTTP2 keeps HTTP/2 on when DialContext, DialTLSContext or
+	// TLSClientConfig is set.
+	ForceAttemptHTTP2 bool
+	// HTTP2 configures HTTP/2 connections.
+	HTTP2 *http.HTTP2Config
+	// Protocols is the set of protocols to use. With UnencryptedHTTP2 and
+	// without HTTP1, http:// URLs use HTTP/2 with prior knowledge.
+	Protocols *http.Protocols
+
+	// Dialer holds the socket options for each route's dial, unless
+	// DialContext is set. Its Timeout covers the look-up and all routes.
+	Dialer *net.Dialer
+	// Resolver looks hosts up. Nil means Dialer's resolver or the system's.
+	Resolver Resolver
+	// Balance spreads requests over all of a host's IPs, by fewest in flight,
+	// and follows changes in DNS.
+	Balance bool
+	// CoalesceConnections lets an HTTP/2 connection serve other hosts that
+	// resolve to its IP and that its verified certificate covers. Leave it off
+	// for servers that route by SNI: they would give wrong answers.
+	CoalesceConnections bool
+	// MaxConnLifetime retires a connection at 90% to 100% of this age.
+	// Requests in flight finish. Zero means no limit.
+	MaxConnLifetime time.Duration
+	// MaxQueuedPerHost is how many requests may wait at a host's connection
+	// limit. Further ones fail with [ErrQueueFull]. Zero means no limit.
+	MaxQueuedPerHost int
+	// BodyIdleTimeout fails a request when a read of the response body, or a
+	// write of the request body, makes no progress for this long. Time spent
+	// in the caller's code does not count. Zero means no limit.
+	BodyIdleTimeout time.Duration
+	// Decoders are content codings to ask for and decode besides gzip.
+	Decoders []Decoder
+	// LeakStacks adds the stack of the request's caller to the warning about a
+	// response body that was never closed. It costs a stack walk per request.
+	LeakStacks bool
+	// OnConnEvent is told of each connection opened or closed and each failed
+	// dial. It is called from many goroutines, with no lock held, and should
+	// return quickly.
+	OnConnEvent func(ConnEvent)
+
+	startOnce sync.Once
+	started   atomic.Pointer[allocation.Engine]
+	settings  settings
+
+	registerMu sync.Mutex
+	registered atomic.Pointer[map[string]http.RoundTripper] // replaced, never changed
+}
+
+// A Resolver finds a host's IP addresses. [*net.Resolver] is one.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
+}
+
+// A Decoder undoes one content coding. The packages under decoders/ provide
+// zstd and brotli.
+type Decoder struct {
+	// Encoding is the coding's name in Accept-Encoding and Content-Encoding.
+	Encoding string
+	// NewReader returns a reader of what r decodes to. It is called at the
+	// first read of a body that is not empty. The reader is closed once, and
+	// never during a Read.
+	NewReader func(r io.Reader) (io.ReadCloser, error)
+}
+
+// New returns the counterpart of [http.DefaultTransport]: it uses the
+// environment's proxy and HTTP/2, and has the same dial, handshake and
+// 100-continue timeouts.
+func New() *Transport {
+	return &Transport{
+		Proxy:                 http.ProxyFromEnvironment,
+		Dialer:                &net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second},
+		ForceAttemptHTTP2:     true,
+		MaxIdleConns:          1024,
+		TLSHandshakeTimeout:   10 * time.Second,
+		ExpectContinueTimeout: time.Second,
+	}
+}
+
+// RegisterProtocol sends requests with the given URL scheme to rt, which may
+// hand one back by returning [http.ErrSkipAltProtocol]. It panics if the
+// scheme is already registered.
+func (t *Transport) RegisterProtocol(scheme string, rt http.RoundTripper) {
+	t.registerMu.Lock()
+	defer t.registerMu.Unlock()
+	next := map[string]http.RoundTripper{}
+	if old := t.registered.Load(); old != nil {
+		maps.Copy(next, *old)
+	}
+	if _, taken := next[scheme]; taken {
+		panic("sluice: protocol " + scheme + " already registered")
+	}
+	next[scheme] = rt
+	t.registered.Store(&next)
+}
+
+// CancelRequest cancels req if it is in flight, on either protocol.
+// New code should cancel the request's context instead.
+func (t *Transport) CancelRequest(req *http.Request) {
+	if e := t.started.Load(); e != nil {
+		e.CancelRequest(req)
+	}
+}
+
+// CloseIdleConnections closes the connections that no request is using, and
+// those that fall idle before the next request. The transport stays usable.
+func (t *Transport) CloseIdleConnections() {
+	if e := t.started.Load(); e != nil {
+		e.Pool.CloseIdle()
+	}
+}
+
+// Close fails running and future requests with [ErrClosed] and closes every
+// connection. It always returns nil.
+func (t *Transport) Close() error {
+	t.engine().Close()
+	return nil
+}
+
+// Shutdown fails future requests with [ErrClosed], waits until the running
+// ones have ended, response bodies included, and closes every connection.
+// If ctx ends first it returns ctx's error and leaves those requests running;
+// call [Transport.Close] to abort them.
+func (t *Transport) Shutdown(ctx context.Context) error {
+	return t.engine().Shutdown(ctx)
+}
+
+// Preconnect dials until there are n connections to the host of rawURL, and
+// waits for them. It stops at MaxConnsPerHost and MaxIdleConnsPerHost, and at
+// one HTTP/2 connection (with Balance, one for each IP).
+func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error {
+	e := t.engine()
+	if t.settings.err != nil {
+		return t.settings.err
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, rawURL, nil)
+	if err != nil {
+		return withoutURL(err)
+	}
+	if err := checkURL(req); err != nil {
+		return err
+	}
+	target, err := t.settings.target(req, false)
+	if err != nil {
+		return err
+	}
+	return e.Pool.Preconnect(ctx, target, n)
+}
+
+// engine returns the machinery behind t, and builds it at first use.
+func (t *Transport) engine() *allocation.Engine {
+	t.startOnce.Do(func() {
+		t.settings = t.readSettings()
+		t.started.Store(allocation.NewEngine(t.engineConfig()))
+	})
+	return t.started.Load()
+}
