@@ -1,0 +1,81 @@
+package sluice_test
+
+import (
+	"net"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/sluice/sluice"
+)
+
+// A countingConn adds up the bytes written to it.
+type countingConn struct {
+	net.Conn
+	written *atomic.Int64
+}
+
+func (c countingConn) Write(p []byte) (int, error) {
+	c.written.Add(int64(len(p)))
+	return c.Conn.Write(p)
+}
+
+func TestInvalidRequestIsRefusedBeforeTheWire(t *testing.T) {
+	const secret = "s3cret"
+	cases := map[string]struct {
+		spoil     func(*http.Request)
+		phrase    string
+		onlyHTTP2 bool
+	}{
+		"nil URL":          {spoil: func(r *http.Request) { r.URL = nil }, phrase: "nil Request.URL"},
+		"nil Header":       {spoil: func(r *http.Request) { r.Header = nil }, phrase: "nil Request.Header"},
+		"scheme":           {spoil: func(r *http.Request) { r.URL.Scheme = "ftp" }, phrase: `unsupported protocol scheme "ftp"`},
+		"no scheme":        {spoil: func(r *http.Request) { r.URL.Scheme = "" }, phrase: `unsupported protocol scheme ""`},
+		"no host":          {spoil: func(r *http.Request) { r.URL.Host = "" }, phrase: "no Host in request URL"},
+		"method":           {spoil: func(r *http.Request) { r.Method = "GET /" }, phrase: "invalid method"},
+		"space in name":    {spoil: func(r *http.Request) { r.Header["A B"] = []string{secret} }, phrase: `invalid header field name "A B"`},
+		"empty name":       {spoil: func(r *http.Request) { r.Header[""] = []string{secret} }, phrase: "invalid header field name"},
+		"pseudo-header":    {spoil: func(r *http.Request) { r.Header[":path"] = []string{secret} }, phrase: "invalid header field name"},
+		"newline in value": {spoil: func(r *http.Request) { r.Header["Key"] = []string{"fine", secret + "\n"} }, phrase: `invalid header field value for "Key"`},
+		"NUL in value":     {spoil: func(r *http.Request) { r.Header.Set("Key", secret+"\x00") }, phrase: "invalid header field value"},
+		"User-Agent":       {spoil: func(r *http.Request) { r.Header.Set("User-Agent", secret+"\r\nA: b") }, phrase: "invalid header field value"},
+		"trailer name":     {spoil: func(r *http.Request) { r.Trailer = http.Header{"A\r\nB": nil} }, phrase: "invalid trailer"},
+		"trailer value":    {spoil: func(r *http.Request) { r.Trailer = http.Header{"A": {secret + "\n"}} }, phrase: "invalid trailer"},
+		"framing trailer":  {spoil: func(r *http.Request) { r.Trailer = http.Header{"Content-Length": nil} }, phrase: "Content-Length"},
+		"newline in query": {spoil: func(r *http.Request) { r.URL.RawQuery = secret + "\r\nA: b" }, phrase: "URL"},
+		"newline in path":  {spoil: func(r *http.Request) { r.URL.Opaque = "/\r\nA: b" }, phrase: "URL"},
+		"length, no body":  {spoil: func(r *http.Request) { r.Body.Close(); r.Body, r.ContentLength = nil, 5 }, phrase: "ContentLength"},
+		"Host field":       {spoil: func(r *http.Request) { r.Host = "a\r\nB: c" }, phrase: "Host", onlyHTTP2: true},
+		"Connection":       {spoil: func(r *http.Request) { r.Header.Set("Connection", secret) }, phrase: "Connection", onlyHTTP2: true},
+		"transfer coding":  {spoil: func(r *http.Request) { r.Header.Set("Transfer-Encoding", secret) }, phrase: "Transfer-Encoding", onlyHTTP2: true},
+	}
+	for name, c := range cases {
+		t.Run(name, func(t *testing.T) {
+			modes := []mode{h2c, h1}
+			if c.onlyHTTP2 {
+				modes = modes[:1]
+			}
+			eachModeInBubble(t, func(t *testing.T, m mode) {
+				f := newMemFixture(t, m, replyOK)
+				var written atomic.Int64
+				wrapConns(f.tr, func(c net.Conn) net.Conn { return countingConn{c, &written} })
+				get(t, f.client, f.url)
+				settle()
+				written.Store(0)
+
+				body := spyOn("text")
+				req := newRequest(t, "POST", f.url+"/?key="+secret, body)
+				c.spoil(req)
+				err := roundTripError(t, f.tr, req)
+				settle()
+				assertErrorText(t, err, c.phrase)
+				assertEqual(t, "the error gives the secret away", strings.Contains(err.Error(), secret), false)
+				assertEqual(t, "Unsent", sluice.Unsent(err), true)
+				assertEqual(t, "bytes written", written.Load(), 0)
+				body.assertClosedOnce(t)
+				assertEqual(t, "next response", get(t, f.client, f.url), "ok")
+			}, modes...)
+		})
+	}
+}

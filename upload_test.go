@@ -1,0 +1,184 @@
+package sluice_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/iotest"
+)
+
+func TestUploadSources(t *testing.T) {
+	data := noise(3 << 20)
+	// Each source has lost a prefix, which must not be sent.
+	const prefix = "skip"
+	sources := map[string]struct {
+		open     func(t *testing.T, text string) io.Reader
+		declared bool
+	}{
+		"strings.Reader":  {func(_ *testing.T, s string) io.Reader { return strings.NewReader(s) }, true},
+		"bytes.Reader":    {func(_ *testing.T, s string) io.Reader { return bytes.NewReader([]byte(s)) }, true},
+		"bytes.Buffer":    {func(_ *testing.T, s string) io.Reader { return bytes.NewBufferString(s) }, true},
+		"unsized memory":  {func(_ *testing.T, s string) io.Reader { return io.NopCloser(strings.NewReader(s)) }, false},
+		"sized stream":    {func(_ *testing.T, s string) io.Reader { return iotest.HalfReader(spyOn(s)) }, true},
+		"unsized stream":  {func(_ *testing.T, s string) io.Reader { return spyOn(s) }, false},
+		"EOF beside data": {func(_ *testing.T, s string) io.Reader { return iotest.DataErrReader(spyOn(s)) }, false},
+		"sized file":      {fileHolding, true},
+		"unsized file":    {fileHolding, false},
+	}
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Declared", fmt.Sprint(r.ContentLength))
+			replyDigest(w, r)
+		})
+		for name, source := range sources {
+			for _, size := range []int{1, 4 << 10, 16 << 10, 64<<10 + 1, len(data)} {
+				body := source.open(t, prefix+data[:size])
+				readExactly(t, body, prefix)
+				req := newRequest(t, "PUT", f.url, body)
+				length := int64(-1)
+				if source.declared {
+					length, req.ContentLength = int64(size), int64(size)
+				}
+				res := send(t, f.client, req)
+				assertEqual(t, name, readBody(t, res), digestOf(data[:size]))
+				assertEqual(t, name+": declared length", res.Header.Get("Declared"), fmt.Sprint(length))
+			}
+		}
+	})
+}
+
+func fileHolding(t *testing.T, text string) io.Reader {
+	path := filepath.Join(t.TempDir(), "upload")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	file := must(os.Open(path))
+	t.Cleanup(func() { file.Close() })
+	return file
+}
+
+// Middleware replaces Body and leaves GetBody as it was.
+func TestUploadSendsBodyRatherThanGetBody(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, replyDigest)
+		req := newRequest(t, "POST", f.url, strings.NewReader("before"))
+		body := spyOn("after!")
+		req.Body = body
+		assertEqual(t, "upload", readBody(t, send(t, f.client, req)), digestOf("after!"))
+		body.assertClosedOnce(t)
+	})
+}
+
+// Servers reject a chunked GET, so an empty body of unknown length must go as none.
+func TestEmptyStreamedBodyOnGETIsNotChunked(t *testing.T) {
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, func(w http.ResponseWriter, r *http.Request) {
+			fmt.Fprintf(w, "%v %s", r.TransferEncoding, must(io.ReadAll(r.Body)))
+		})
+		for text, want := range map[string]string{"": "[] ", "query": "[chunked] query"} {
+			body := spyOn(text)
+			assertEqual(t, "request", readBody(t, send(t, f.client, newRequest(t, "GET", f.url, body))), want)
+			body.assertClosedOnce(t)
+		}
+	}, h1, https1)
+}
+
+func TestUploadOfTheWrongLengthFails(t *testing.T) {
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		var complete journal
+		f := newMemFixture(t, m, func(_ http.ResponseWriter, r *http.Request) {
+			if body, err := io.ReadAll(r.Body); err == nil && r.Method == "POST" {
+				complete.add("%d bytes", len(body))
+			}
+		})
+		for _, size := range []int{10, 200_000} {
+			for _, surplus := range []int{-1, 1} {
+				for _, body := range []io.Reader{strings.NewReader(noise(size + surplus)), spyOn(noise(size + surplus))} {
+					req := newRequest(t, "POST", f.url, body)
+					req.ContentLength = int64(size)
+					assertErrorText(t, roundTripError(t, f.tr, req), "ContentLength")
+					get(t, f.client, f.url)
+				}
+			}
+		}
+		assertEqual(t, "uploads that looked complete", complete.all(), nil)
+	})
+}
+
+func TestUploadReadErrorReachesTheCaller(t *testing.T) {
+	broken := errors.New("the disk is gone")
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, replyDigest)
+		for _, before := range []int{0, 10, 200_000} {
+			for _, length := range []int64{-1, 300_000} {
+				body := &spyBody{Reader: io.MultiReader(strings.NewReader(noise(before)), iotest.ErrReader(broken))}
+				req := newRequest(t, "POST", f.url, body)
+				req.ContentLength = length
+				if err := roundTripError(t, f.tr, req); !errors.Is(err, broken) {
+					t.Errorf("after %d of %d bytes: error = %v, want the body's", before, length, err)
+				}
+				body.assertClosedOnce(t)
+			}
+		}
+	})
+}
+
+func TestRequestTrailers(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, func(w http.ResponseWriter, r *http.Request) {
+			fmt.Fprint(w, fmt.Sprint(r.Trailer), " ", string(must(io.ReadAll(r.Body))), " ", r.Trailer)
+		})
+		for _, text := range []string{"", "text"} {
+			trailer := http.Header{"Sum": nil, "Early": {"1"}}
+			setAtEOF := readFunc(func([]byte) (int, error) {
+				trailer["Sum"] = []string{"a", "b"}
+				return 0, io.EOF
+			})
+			req := newRequest(t, "POST", f.url, io.MultiReader(strings.NewReader(text), setAtEOF))
+			req.Trailer = trailer
+			assertEqual(t, "request", readBody(t, send(t, f.client, req)), "map[Early:[] Sum:[]] "+text+" map[Early:[1] Sum:[a b]]")
+		}
+	})
+}
+
+func TestFullDuplex(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, echoAsItComes)
+		for _, length := range []int64{-1, int64(len("pingpong"))} {
+			source, upload := io.Pipe()
+			req := newRequest(t, "POST", f.url, source)
+			req.ContentLength = length
+			res := send(t, f.client, req) // before the body has a byte
+			for _, word := range []string{"ping", "pong"} {
+				io.WriteString(upload, word)
+				readExactly(t, res.Body, word)
+			}
+			upload.Close()
+			assertEqual(t, "rest", readBody(t, res), "")
+		}
+
+		// Far more than the sockets and windows hold, so neither side can finish alone.
+		data := noise(12 << 20)
+		echoed := readBody(t, send(t, f.client, newRequest(t, "POST", f.url, strings.NewReader(data))))
+		assertEqual(t, "echo", digestOf(echoed), digestOf(data))
+	})
+}
+
+func echoAsItComes(w http.ResponseWriter, r *http.Request) {
+	http.NewResponseController(w).EnableFullDuplex()
+	writeNow(w, "")
+	buf := make([]byte, 32<<10)
+	for {
+		n, err := r.Body.Read(buf)
+		writeNow(w, string(buf[:n]))
+		if err != nil {
+			return
+		}
+	}
+}
