@@ -86,14 +86,17 @@ func (t *Transport) check() error {
 // protocols follows net/http's rules, under which customising the dial or TLS
 // turns HTTP/2 off unless it is asked for.
 func (t *Transport) protocols() (p http.Protocols) {
+	if slices.Contains(strings.Split(os.Getenv("GODEBUG"), ","), "http2client=0") {
+		p.SetHTTP1(true)
+		return p
+	}
 	if t.Protocols != nil {
 		return *t.Protocols
 	}
 	p.SetHTTP1(true)
 	_, hasH2 := t.TLSNextProto["h2"]
 	customised := t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
-	switchedOff := slices.Contains(strings.Split(os.Getenv("GODEBUG"), ","), "http2client=0")
-	p.SetHTTP2(hasH2 || t.TLSNextProto == nil && !switchedOff && (t.ForceAttemptHTTP2 || !customised))
+	p.SetHTTP2(hasH2 || t.TLSNextProto == nil && (t.ForceAttemptHTTP2 || !customised))
 	return p
 }
 

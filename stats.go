@@ -55,10 +55,10 @@ const (
 	CloseIdleTimeout  = CloseReason(pool.IdleTimeout)  // IdleConnTimeout or the server's Keep-Alive timeout passed
 	CloseIdleLimit    = CloseReason(pool.IdleLimit)    // too many were idle, or another HTTP/2 connection made it needless
 	CloseLifetime     = CloseReason(pool.Lifetime)     // MaxConnLifetime passed
-	CloseByServer     = CloseReason(pool.ByServer)     // the server closed it, or said that it would
+	CloseByServer     = CloseReason(pool.ByServer)     // the server closed it, said that it would, or wrote to it while it was idle
 	CloseByClient     = CloseReason(pool.ByClient)     // CloseIdleConnections, Close, Shutdown, Request.Close or DisableKeepAlives
 	CloseAborted      = CloseReason(pool.Aborted)      // its HTTP/1 request was cancelled, timed out or left unread
-	CloseBroken       = CloseReason(pool.Broken)       // an I/O or protocol error, or stray bytes
+	CloseBroken       = CloseReason(pool.Broken)       // an I/O or protocol error, or bytes after a response
 	CloseUnresponsive = CloseReason(pool.Unresponsive) // an HTTP/2 ping went unanswered
 	CloseRebalanced   = CloseReason(pool.Rebalanced)   // under Balance, its IP left DNS or another IP needed its place
 	CloseUpgraded     = CloseReason(pool.Upgraded)     // a 101 response handed it to the caller

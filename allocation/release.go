@@ -74,7 +74,7 @@ func (a *StreamAllocation) tearDown(why pool.Reason) {
 }
 
 func closeReason(err error) pool.Reason {
-	if err == io.EOF || err == codec.ErrServerClosedIdle || errors.Is(err, syscall.ECONNRESET) {
+	if err == io.EOF || err == codec.ErrServerClosedIdle || err == codec.ErrStrayBytes || errors.Is(err, syscall.ECONNRESET) {
 		return pool.ByServer
 	}
 	return pool.Broken

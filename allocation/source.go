@@ -57,11 +57,11 @@ func (c *Call) takeBody(body io.ReadCloser, head *codec.Request) error {
 		return nil
 	}
 	memory, size := inMemory(body)
-	if size == 0 && (memory == nil || head.Length <= 0) {
+	if memory == nil || head.Length <= 0 {
 		c.source = &source{body: body}
 		return nil
 	}
-	if head.Length > 0 && head.Length != int64(size) {
+	if head.Length != int64(size) {
 		return codec.BodyLengthError(head.Length, int64(size))
 	}
 	_, err := memory.WriteTo((*capture)(&c.payload))

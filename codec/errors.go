@@ -28,7 +28,6 @@ var (
 // Errors that no other library knows.
 var (
 	ErrStrayBytes     = errors.New("sluice: server sent bytes that answer no request")
-	ErrHeadTooLarge   = errors.New("sluice: server response headers exceeded MaxResponseHeaderBytes")
 	ErrTooManyFields  = errors.New("sluice: server response headers exceeded the limit on their number")
 	ErrTooManyInterim = fmt.Errorf("sluice: too many 1xx responses (over %d)", MaxInformational)
 )
@@ -40,6 +39,13 @@ func (e *TimeoutError) Error() string      { return e.Text }
 func (*TimeoutError) Timeout() bool        { return true }
 func (*TimeoutError) Temporary() bool      { return true }
 func (*TimeoutError) Is(target error) bool { return target == context.DeadlineExceeded }
+
+// HeadTooLarge is the error for a head or trailer over the given limit.
+type HeadTooLarge int
+
+func (limit HeadTooLarge) Error() string {
+	return fmt.Sprintf("sluice: server response headers exceeded %d bytes (MaxResponseHeaderBytes)", int(limit))
+}
 
 // Malformed returns an error for a response that breaks the protocol.
 func Malformed(why string) error { return fmt.Errorf("%w: %s", ErrMalformed, why) }

@@ -169,10 +169,10 @@ func (r *Request) setTarget(req *http.Request) (err error) {
 	case u.Opaque != "":
 		r.Path = u.RequestURI()
 	default:
-		if r.Path = u.EscapedPath(); r.Path != "*" && !strings.HasPrefix(r.Path, "/") {
+		r.Query, r.HasQuery = u.RawQuery, u.ForceQuery || u.RawQuery != ""
+		if r.Path = u.EscapedPath(); (r.Path != "*" || r.HasQuery) && !strings.HasPrefix(r.Path, "/") {
 			r.Path = "/" + r.Path
 		}
-		r.Query, r.HasQuery = u.RawQuery, u.ForceQuery || u.RawQuery != ""
 	}
 	if r.Path, err = cleanTarget(r.Path); err != nil {
 		return err

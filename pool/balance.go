@@ -12,17 +12,22 @@ const lookupInterval = 5 * time.Second
 
 func (l *lane) load() int { return l.streams + l.dials + l.reserved }
 
-// nextLane returns the lane with the least in flight, preferring those that
-// are up. On a tie it is the one whose last turn is longest ago.
+// before orders lanes: those that are up, then by least in flight, then by
+// whose last turn is longest ago.
+func (l *lane) before(other *lane) bool {
+	switch {
+	case l.down != other.down:
+		return other.down
+	case l.load() != other.load():
+		return l.load() < other.load()
+	}
+	return l.lastTurn < other.lastTurn
+}
+
 func (h *host) nextLane() *lane {
 	best := h.lanes[0]
 	for _, l := range h.lanes[1:] {
-		switch {
-		case l.down != best.down:
-			if best.down {
-				best = l
-			}
-		case l.load() < best.load(), l.load() == best.load() && l.lastTurn < best.lastTurn:
+		if l.before(best) {
 			best = l
 		}
 	}

@@ -53,6 +53,7 @@ func (p *Pool) dialFor(w *Waiter, l *lane, now time.Time) bool {
 	switch {
 	case h.orphans.len >= adoptAt && !d.slow && d.lane == l && !p.sharesDials(h):
 		h.orphans.remove(&d.inOrphans)
+		d.abandoned = false
 	case p.atLimit(h):
 		return false
 	case p.config.StrictStreams && h.forecast == route.ExpectHTTP2 && !p.config.SingleUse && len(l.shared)+l.dials > 0:
@@ -149,11 +150,11 @@ func (p *Pool) dialSucceeded(d *dial, owner *Waiter, c *Conn, now time.Time) {
 			c.startPromise(patience)
 		}
 	}
-	if owner == nil && (len(h.lanes) == 1 || !d.probe && (c.reason != "" || !c.hasRoom())) {
+	if owner == nil && !p.config.SingleUse && (len(h.lanes) == 1 || !d.probe && (c.reason != "" || !c.hasRoom())) {
 		owner = h.firstWaiter()
 	}
 	switch {
-	case p.closed:
+	case p.closed, owner == nil && p.config.SingleUse:
 		p.retire(c, ByClient)
 	case needless:
 		p.retire(c, IdleLimit)

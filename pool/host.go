@@ -185,13 +185,14 @@ func (l *lane) candidate() *Conn {
 	return nil
 }
 
-func (p *Pool) anyFreeConn(h *host, now time.Time) *Conn {
+// anyFreeConn is for when the best lane has no room and cannot dial.
+func (p *Pool) anyFreeConn(h *host, now time.Time) (best *Conn) {
 	for _, l := range h.lanes {
-		if c := p.freeConn(l, now); c != nil {
-			return c
+		if c := p.freeConn(l, now); c != nil && (best == nil || l.before(best.lane)) {
+			best = c
 		}
 	}
-	return nil
+	return best
 }
 
 // promised returns how many queued waiters l will soon be able to serve with no further dial.

@@ -28,7 +28,7 @@ func (p *Pool) leaveIdle(c *Conn) {
 func (p *Pool) enforceIdleLimits(c *Conn) {
 	config, h := &p.config, c.host
 	switch {
-	case p.closingIdle || config.SingleUse:
+	case p.closingIdle:
 		p.retire(c, ByClient)
 	case config.KeepNoIdle:
 		p.retire(c, IdleLimit)

@@ -174,6 +174,11 @@ func (p *Pool) CloseIdle() {
 	}
 	for _, h := range p.hosts {
 		h.cancelOrphans(0)
+		for d := range h.dials.all {
+			if d.probe {
+				h.cancelDial(d)
+			}
+		}
 		p.dispatch(h, now)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"strings"
 	"time"
 
 	"golang.org/x/net/proxy"
@@ -59,7 +60,7 @@ func (d *Dialer) httpConnect(ctx context.Context, t *Target, conn net.Conn, orig
 	}
 	if err != nil {
 		if limited.N <= 0 {
-			err = codec.ErrHeadTooLarge
+			err = codec.HeadTooLarge(d.MaxHeadBytes)
 		}
 		return t.hopError(err)
 	}
@@ -73,7 +74,11 @@ func (d *Dialer) httpConnect(ctx context.Context, t *Target, conn net.Conn, orig
 		}
 	}
 	if !opened {
-		return t.hopError(fmt.Errorf("proxy answered CONNECT %s with %s", origin, codec.Excerpt(resp.Status)))
+		status := codec.Excerpt(resp.Status)
+		if !strings.Contains(resp.Status, " ") {
+			status += " and no reason (unknown status code)"
+		}
+		return t.hopError(fmt.Errorf("proxy answered CONNECT %s with %s", origin, status))
 	}
 	return nil
 }

@@ -30,8 +30,11 @@ func (d *Dialer) race(ctx context.Context, routes []netip.AddrPort) (net.Conn, n
 	results, decided := make(chan attempt), make(chan struct{})
 	defer close(decided)
 
-	// As in package net, a negative delay turns racing off.
 	delay := cmp.Or(d.Net.FallbackDelay, attemptDelay)
+	if delay < 0 {
+		// As in package net, that turns racing off, and each route gets a share of the timeout.
+		delay = d.Net.Timeout / time.Duration(len(routes))
+	}
 	headStart := time.NewTimer(time.Hour)
 	defer headStart.Stop()
 	started, running := 0, 0

@@ -86,7 +86,7 @@ func (s *stream) seekStatusLine(limit int) (skipped int, err error) {
 			}
 		}
 	}
-	return 0, codec.ErrHeadTooLarge
+	return 0, codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 }
 
 // errNotBuffered ends a read that was told not to block.
@@ -106,7 +106,7 @@ func (s *stream) readBlock(limit int, block bool) (text []byte, lines int, err e
 			}
 			end := searched + i + 1
 			if end > limit {
-				return nil, 0, codec.ErrHeadTooLarge
+				return nil, 0, codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 			}
 			if size := end - lineStart; size == 1 || size == 2 && b[lineStart] == '\r' {
 				s.start += end
@@ -120,7 +120,7 @@ func (s *stream) readBlock(limit int, block bool) (text []byte, lines int, err e
 			lineStart, searched = end, end
 		}
 		if searched = len(b); searched >= limit {
-			return nil, 0, codec.ErrHeadTooLarge
+			return nil, 0, codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 		}
 		if !block {
 			return nil, 0, errNotBuffered

@@ -238,7 +238,7 @@ func (r *reader) readLongBlock(first *http2.HeadersFrame) error {
 			}
 		}
 		if int64(len(block))+int64(more.Length) > limit {
-			return r.conn.blame(h.StreamID, connError{http2.ErrCodeEnhanceYourCalm, codec.ErrHeadTooLarge})
+			return r.conn.blame(h.StreamID, connError{http2.ErrCodeEnhanceYourCalm, codec.HeadTooLarge(r.conn.config.MaxHeadBytes)})
 		}
 		block, ended = append(block, more.HeaderBlockFragment()...), more.HeadersEnded()
 	}
@@ -266,7 +266,7 @@ func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 	var h head
 	switch {
 	case size > int64(limit):
-		err = codec.ErrHeadTooLarge
+		err = codec.HeadTooLarge(limit)
 	case len(fields) > maxFields:
 		err = codec.ErrTooManyFields
 	default:

@@ -69,7 +69,7 @@ func (s *stream) gotHeadLocked(h head, endStream bool) error {
 		return codec.Malformed("1xx response ends the stream")
 	case h.status < 200:
 		if s.interimSize += h.size; s.interimSize > max(s.conn.config.MaxHeadBytes, maxKeptBlock) {
-			return codec.ErrHeadTooLarge
+			return codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 		}
 		if s.interim = append(s.interim, h); len(s.interim) > codec.MaxInformational {
 			return codec.ErrTooManyInterim

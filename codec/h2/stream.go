@@ -135,7 +135,7 @@ func (s *stream) ReadHead(resp *http.Response, limit int) (int, error) {
 		s.firstByte = nil
 	}
 	if h.size > limit {
-		return 0, codec.ErrHeadTooLarge
+		return 0, codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 	}
 	resp.Proto, resp.ProtoMajor = "HTTP/2.0", 2
 	resp.StatusCode, resp.Status = h.status, statusLines()[h.status]

@@ -36,7 +36,7 @@ type Conn struct {
 func Wrap(c net.Conn) *Conn {
 	s := &Conn{Conn: c}
 	if s.raw = newRawIO(s); s.raw == nil {
-		s.watched = &watchedIO{conn: c}
+		s.watched = newWatchedIO(c)
 	}
 	return s
 }
@@ -90,7 +90,12 @@ func (c *Conn) Write(p []byte) (int, error) {
 	if c.raw != nil {
 		return c.raw.write(p)
 	}
-	return c.Conn.Write(p)
+	return c.watched.write(p)
+}
+
+func (c *Conn) Close() error {
+	c.watched.markClosed()
+	return c.Conn.Close()
 }
 
 // NetConn returns the dialled connection, for those who reach c through

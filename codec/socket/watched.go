@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,6 +21,9 @@ const (
 // reads ahead, and the connection is quiet while that read is pending.
 type watchedIO struct {
 	conn net.Conn
+	// closed stops use of a connection whose Close does not.
+	closed    chan struct{}
+	closeOnce sync.Once
 
 	lastRead  time.Time
 	startedAt time.Time
@@ -32,13 +36,37 @@ type watchedIO struct {
 	err    error // follows ahead
 }
 
+func newWatchedIO(c net.Conn) *watchedIO {
+	return &watchedIO{conn: c, closed: make(chan struct{}), done: make(chan struct{}, 1)}
+}
+
+// markClosed may be called on nil.
+func (w *watchedIO) markClosed() {
+	if w != nil {
+		w.closeOnce.Do(func() { close(w.closed) })
+	}
+}
+
+func (w *watchedIO) isClosed() bool {
+	select {
+	case <-w.closed:
+		return true
+	default:
+		return false
+	}
+}
+
+func (w *watchedIO) write(p []byte) (int, error) {
+	if w.isClosed() {
+		return 0, net.ErrClosed
+	}
+	return w.conn.Write(p)
+}
+
 // start begins a read ahead, unless there is one.
 func (w *watchedIO) start() {
 	if w.ahead != nil {
 		return
-	}
-	if w.done == nil {
-		w.done = make(chan struct{}, 1)
 	}
 	w.ahead, w.offset, w.running, w.startedAt = buffer.Get(watchBufferSize), 0, true, time.Now()
 	w.entered.Store(false)
@@ -82,14 +110,21 @@ func (w *watchedIO) settle() {
 }
 
 func (w *watchedIO) read(p []byte) (int, error) {
+	if w.isClosed() {
+		return 0, net.ErrClosed
+	}
 	if w.ahead == nil {
 		n, err := w.conn.Read(p)
 		w.lastRead = time.Now()
 		return n, err
 	}
 	if w.running {
-		<-w.done
-		w.running = false
+		select {
+		case <-w.done:
+			w.running = false
+		case <-w.closed:
+			return 0, net.ErrClosed
+		}
 	}
 	n := copy(p, w.ahead.B[w.offset:])
 	if w.offset += n; w.offset < len(w.ahead.B) {

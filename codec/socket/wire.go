@@ -50,6 +50,7 @@ func (w *Wire) Close() (err error) {
 func (w *Wire) Abort() { w.closed.Do(w.cut) }
 
 func (w *Wire) cut() {
+	w.Socket.watched.markClosed()
 	c := w.Socket.Conn
 	if own, ok := c.(*tls.Conn); ok {
 		c = own.NetConn()
