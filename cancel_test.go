@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/netip"
 	"net/url"
 	"sync"
@@ -58,17 +59,17 @@ var cancellers = map[string]canceller{
 		cancel := make(chan struct{})
 		//lint:ignore SA1019 the deprecated field is what is tested
 		req.Cancel = cancel
-		return req.WithContext(context.Background()), func() { close(cancel) }
+		return req.WithContext(context.WithoutCancel(req.Context())), func() { close(cancel) }
 	}, saysCanceled},
 
 	"CancelRequest": {func(f *fixture, req *http.Request, _ time.Duration) (*http.Request, func()) {
-		req = req.WithContext(context.Background())
+		req = req.WithContext(context.WithoutCancel(req.Context()))
 		return req, func() { f.tr.CancelRequest(req) }
 	}, saysCanceled},
 
 	"Client.Timeout": {func(f *fixture, req *http.Request, patience time.Duration) (*http.Request, func()) {
 		f.client = &http.Client{Transport: f.tr, Timeout: patience}
-		return req.WithContext(context.Background()), func() {}
+		return req.WithContext(context.WithoutCancel(req.Context())), func() {}
 	}, func(t *testing.T, err error) {
 		assertTimeout(t, err)
 		assertErrorText(t, err, "Client.Timeout")
@@ -76,7 +77,7 @@ var cancellers = map[string]canceller{
 }
 
 // stallByPath never finishes a request, except for the path "/".
-func stallByPath(stop <-chan struct{}, stalled func()) http.HandlerFunc {
+func stallByPath(stop <-chan struct{}) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case "/":
@@ -89,13 +90,12 @@ func stallByPath(stop <-chan struct{}, stalled func()) http.HandlerFunc {
 			http.NewResponseController(w).EnableFullDuplex()
 			writeNow(w, "start")
 		}
-		stalled()
 		<-stop
 	}
 }
 
-// A phase is a place where a request can be stuck. Its function leads a POST
-// to f there, and returns the request's body. What it blocks ends with stop.
+// A phase is a place where a request can be stuck. prepare leads req there, and
+// returns its body, if any. What it blocks ends with stop.
 type phase struct {
 	path    string
 	pooled  bool // a connection can be opened beforehand
@@ -105,6 +105,8 @@ type phase struct {
 func shortUpload(*testing.T, *fixture, *http.Request, <-chan struct{}) io.Reader {
 	return spyOn("text")
 }
+
+func noUpload(*testing.T, *fixture, *http.Request, <-chan struct{}) io.Reader { return nil }
 
 // blockedUpload's Read is not even ended by Close.
 func blockedUpload(_ *testing.T, _ *fixture, _ *http.Request, stop <-chan struct{}) io.Reader {
@@ -147,7 +149,7 @@ var phases = map[string]phase{
 		silentPeer(t, f)
 		f.tr.MaxConnsPerHost = 1
 		fetchInBackground(f.client, newRequest(t, "GET", f.url, nil))
-		settle()
+		eventually(t, "the only place to be taken", func() bool { return f.tr.Stats().Total.Dials == 1 })
 		return spyOn("text")
 	}},
 	"100-continue": {"/head", true, func(_ *testing.T, f *fixture, req *http.Request, _ <-chan struct{}) io.Reader {
@@ -159,84 +161,104 @@ var phases = map[string]phase{
 	"upload write": {"/head", true, func(*testing.T, *fixture, *http.Request, <-chan struct{}) io.Reader {
 		return readFunc(func(p []byte) (int, error) { return len(p), nil })
 	}},
-	"head":      {"/head", true, shortUpload},
-	"body":      {"/body", true, shortUpload},
-	"gzip body": {"/gzip", true, shortUpload},
-	"duplex":    {"/body", true, blockedUpload},
+	"head":          {"/head", true, shortUpload},
+	"head of a GET": {"/head", true, noUpload},
+	"body":          {"/body", true, noUpload},
+	"gzip body":     {"/gzip", true, shortUpload},
+	"duplex":        {"/body", true, blockedUpload},
 }
 
-// A busy transport watches its young requests in another way than a quiet one.
-var moods = map[string]struct {
-	warmUps  int
-	patience time.Duration
-}{
-	"quiet":       {0, time.Second},
-	"busy, young": {4, time.Millisecond},
-	"busy, old":   {4, time.Second},
-}
-
-func TestCancelInEveryPhase(t *testing.T) {
-	for phaseName, p := range phases {
-		for moodName, mood := range moods {
-			if mood.warmUps > 0 && !p.pooled {
-				continue
-			}
-			for name, c := range cancellers {
-				t.Run(phaseName+"/"+moodName+"/"+name, func(t *testing.T) {
-					eachModeInBubble(t, func(t *testing.T, m mode) {
-						stop := make(chan struct{})
-						defer settle()
-						defer close(stop)
-						f := newMemFixture(t, m, stallByPath(stop, func() {}))
-						req := newRequest(t, "POST", f.url+p.path, nil)
-						body := &spyBody{Reader: p.prepare(t, f, req, stop)}
-						req.Body = body
-						for range mood.warmUps {
-							get(t, f.client, f.url)
-						}
-						req, cancel := c.arm(f, req, mood.patience)
-						time.AfterFunc(mood.patience, cancel)
-						c.check(t, await(t, fetchInBackground(f.client, req)))
-						body.assertClosedOnce(t)
-						if p.pooled {
-							assertEqual(t, "next response", get(t, &http.Client{Transport: f.tr}, f.url), "ok")
-						}
-					})
-				})
-			}
-		}
+// cancelIn gets a request stuck in p, gives it up after patience, and checks the outcome.
+func cancelIn(t *testing.T, f *fixture, p phase, c canceller, patience time.Duration, busy bool, stop <-chan struct{}) {
+	patient := f.client
+	req := newRequest(t, "GET", f.url+p.path, nil)
+	if upload := p.prepare(t, f, req, stop); upload != nil {
+		body := &spyBody{Reader: upload}
+		req.Method, req.Body = "POST", body
+		defer body.assertClosedOnce(t)
+	}
+	run := func() {
+		// Until it has begun there is nothing for CancelRequest to find.
+		var cancel func()
+		begun := sync.OnceFunc(func() { time.AfterFunc(patience, cancel) })
+		req, cancel = c.arm(f, withTrace(req, &httptrace.ClientTrace{GetConn: func(string) { begun() }}), patience)
+		c.check(t, await(t, fetchInBackground(f.client, req)))
+	}
+	if busy {
+		// Started from another request's first hook, it follows that one within microseconds.
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		once := sync.OnceFunc(func() { run(); cancel() })
+		fetch(patient, withTrace(newRequest(t, "GET", f.url, nil).WithContext(ctx), &httptrace.ClientTrace{GetConn: func(string) { once() }}))
+	} else {
+		run()
+	}
+	if p.pooled {
+		assertEqual(t, "next response", get(t, patient, f.url), "ok")
 	}
 }
 
-// Sockets are read and written by other code than in-memory connections are.
-func TestCancelOnSockets(t *testing.T) {
-	for _, phaseName := range []string{"upload read", "upload write", "head", "body"} {
+// In a bubble, time passes only once the request is stuck, so the phase is certain.
+func TestCancelInEveryPhase(t *testing.T) {
+	for phaseName, p := range phases {
 		for name, c := range cancellers {
 			t.Run(phaseName+"/"+name, func(t *testing.T) {
-				eachMode(t, func(t *testing.T, m mode) {
-					p, stop, stalled := phases[phaseName], make(chan struct{}), make(chan struct{})
+				eachModeInBubble(t, func(t *testing.T, m mode) {
+					stop := make(chan struct{})
+					defer settle()
 					defer close(stop)
-					f := newFixture(t, m, stallByPath(stop, sync.OnceFunc(func() { close(stalled) })))
-					for range 4 {
-						get(t, f.client, f.url)
-					}
-					req := newRequest(t, "GET", f.url+p.path, nil)
-					if phaseName == "upload read" || phaseName == "upload write" {
-						req.Method, req.Body = "POST", io.NopCloser(p.prepare(t, f, req, stop))
-					}
-					req, cancel := c.arm(f, req, 10*time.Millisecond)
-					done := fetchInBackground(f.client, req)
-					select {
-					case <-stalled:
-						cancel()
-						c.check(t, await(t, done))
-					case err := <-done: // the time ran out first
-						c.check(t, err)
-					}
+					cancelIn(t, newMemFixture(t, m, stallByPath(stop)), p, c, time.Second, false, stop)
 				})
 			})
 		}
 	}
+}
+
+// Only on the real clock does a busy transport poll its young requests instead
+// of watching each, and only sockets take the raw path.
+func TestCancelOnTheRealClock(t *testing.T) {
+	for moodName, mood := range map[string]struct {
+		busy     bool
+		patience time.Duration
+	}{"quiet": {false, 20 * time.Millisecond}, "busy, young": {true, 2 * time.Millisecond}, "busy, old": {true, 20 * time.Millisecond}} {
+		for phaseName, p := range phases {
+			var running sync.WaitGroup
+			for name, c := range cancellers {
+				running.Go(func() {
+					t.Run(moodName+"/"+phaseName+"/"+name, func(t *testing.T) {
+						eachMode(t, func(t *testing.T, m mode) {
+							stop := make(chan struct{})
+							defer close(stop)
+							cancelIn(t, newFixture(t, m, stallByPath(stop)), p, c, mood.patience, mood.busy, stop)
+						}, h1, h2)
+					})
+				})
+			}
+			running.Wait()
+		}
+	}
+}
+
+// Many functions return a response and cancel its context on the way out.
+func TestBodyThatHasArrivedSurvivesACancel(t *testing.T) {
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, func(w http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/gzip" {
+				w.Header().Set("Content-Encoding", "gzip")
+				io.WriteString(w, gzipOf("ok"))
+				return
+			}
+			replyOK(w, r)
+		})
+		for _, path := range []string{"/", "/gzip"} {
+			ctx, cancel := context.WithCancel(t.Context())
+			res := send(t, f.client, newRequest(t, "GET", f.url+path, nil).WithContext(ctx))
+			settle()
+			cancel()
+			settle()
+			assertEqual(t, path, readBody(t, res), "ok")
+		}
+	})
 }
 
 func TestCancelDuringLookup(t *testing.T) {

@@ -101,14 +101,19 @@ func TestDialTimeoutError(t *testing.T) {
 	assertErrorText(t, err, "i/o timeout")
 }
 
-func TestDialersErrorComesBackAsItIs(t *testing.T) {
-	for _, failure := range []error{errors.New("blocked by policy"), &net.DNSError{Name: "example.test", IsNotFound: true}} {
+func TestDialersErrorReachesTheCaller(t *testing.T) {
+	through := func(failure error) error {
 		tr := newTransport(t, h1)
 		tr.DialContext = func(context.Context, string, string) (net.Conn, error) { return nil, failure }
-		if err := roundTripError(t, tr, newRequest(t, "GET", "http://example.test", nil)); err != failure {
-			t.Errorf("error = %#v, want the dialer's %#v", err, failure)
-		}
+		return roundTripError(t, tr, newRequest(t, "GET", "http://example.test", nil))
 	}
+	assertErrorType[*net.DNSError](t, through(&net.DNSError{Name: "example.test", IsNotFound: true}))
+	assertTimeout(t, through(fmt.Errorf("tunnel: %w", context.DeadlineExceeded)))
+
+	// Other errors are wrapped, to carry the mark that Unsent reads.
+	blocked := errors.New("blocked by policy")
+	assertErrorIs(t, through(blocked), blocked)
+	assertEqual(t, "text", through(blocked).Error(), blocked.Error())
 }
 
 func TestBrokenHTTP1ResponseErrors(t *testing.T) {
@@ -134,9 +139,9 @@ func TestBrokenHTTP1ResponseErrors(t *testing.T) {
 	}
 	assertErrorIs(t, failure("HTTP/1.1 200 OK\r\nContent-Type: a\r\n"), io.ErrUnexpectedEOF)
 
-	// Docker looks for the quoted bytes of a TLS alert, and connect-go for those of SETTINGS.
+	// Callers recognise a TLS alert by its quoted bytes, and connect-go an HTTP/2 server by the whole phrase.
 	assertErrorText(t, failure("\x15\x03\x01\x00\x02\x02"), `malformed HTTP response "\x15\x03\x01\x00\x02\x02"`)
-	assertErrorText(t, failure("\x00\x00\x00\x04\x00\x00\x00\x00\x00"), "malformed HTTP response")
+	assertErrorText(t, failure("\x00\x00\x00\x04\x00\x00\x00\x00\x00"), "net/http: HTTP/1.x transport connection broken: malformed HTTP response")
 	assertErrorText(t, failure("SSH-2.0-OpenSSH\r\n"), "malformed HTTP response")
 }
 

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 )
@@ -281,4 +282,35 @@ func TestTheCertificateIsCheckedAgainstTheURL(t *testing.T) {
 			assertEqual(t, name, get(t, &http.Client{Transport: tr}, "https://other.test"), "other.test")
 		}
 	}, https1, h2)
+}
+
+// A dialer that starts a process or an RPC stream often ties it to its context.
+func TestDialContextIsNotCancelledWhileTheConnectionLives(t *testing.T) {
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, replyOK)
+		dial, contexts := f.tr.DialContext, make(chan context.Context, 2)
+		f.tr.DialContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			contexts <- ctx
+			return dial(ctx, network, addr)
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		readBody(t, send(t, f.client, newRequest(t, "GET", f.url, nil).WithContext(ctx)))
+		cancel()
+		time.Sleep(time.Minute)
+		if err := await(t, contexts).Err(); err != nil {
+			t.Errorf("the dial's context: %v", err)
+		}
+	})
+}
+
+func TestDialerOptionsApply(t *testing.T) {
+	f := newFixture(t, h1, replyOK)
+	var controlled journal
+	f.tr.Dialer = &net.Dialer{ControlContext: func(ctx context.Context, network, addr string, _ syscall.RawConn) error {
+		controlled.add("%v %s %s", ctx.Value(tenantKey{}), network, addr)
+		return nil
+	}}
+	req := newRequest(t, "GET", f.url, nil).WithContext(context.WithValue(t.Context(), tenantKey{}, "acme"))
+	readBody(t, send(t, f.client, req))
+	assertEqual(t, "calls", controlled.all(), []string{"acme tcp4 " + req.Host})
 }

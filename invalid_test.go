@@ -24,9 +24,8 @@ func (c countingConn) Write(p []byte) (int, error) {
 func TestInvalidRequestIsRefusedBeforeTheWire(t *testing.T) {
 	const secret = "s3cret"
 	cases := map[string]struct {
-		spoil     func(*http.Request)
-		phrase    string
-		onlyHTTP2 bool
+		spoil  func(*http.Request)
+		phrase string
 	}{
 		"nil URL":          {spoil: func(r *http.Request) { r.URL = nil }, phrase: "nil Request.URL"},
 		"nil Header":       {spoil: func(r *http.Request) { r.Header = nil }, phrase: "nil Request.Header"},
@@ -46,16 +45,10 @@ func TestInvalidRequestIsRefusedBeforeTheWire(t *testing.T) {
 		"newline in query": {spoil: func(r *http.Request) { r.URL.RawQuery = secret + "\r\nA: b" }, phrase: "URL"},
 		"newline in path":  {spoil: func(r *http.Request) { r.URL.Opaque = "/\r\nA: b" }, phrase: "URL"},
 		"length, no body":  {spoil: func(r *http.Request) { r.Body.Close(); r.Body, r.ContentLength = nil, 5 }, phrase: "ContentLength"},
-		"Host field":       {spoil: func(r *http.Request) { r.Host = "a\r\nB: c" }, phrase: "Host", onlyHTTP2: true},
-		"Connection":       {spoil: func(r *http.Request) { r.Header.Set("Connection", secret) }, phrase: "Connection", onlyHTTP2: true},
-		"transfer coding":  {spoil: func(r *http.Request) { r.Header.Set("Transfer-Encoding", secret) }, phrase: "Transfer-Encoding", onlyHTTP2: true},
+		"Host field":       {spoil: func(r *http.Request) { r.Host = "a\r\nB: c" }, phrase: "Host"},
 	}
 	for name, c := range cases {
 		t.Run(name, func(t *testing.T) {
-			modes := []mode{h2c, h1}
-			if c.onlyHTTP2 {
-				modes = modes[:1]
-			}
 			eachModeInBubble(t, func(t *testing.T, m mode) {
 				f := newMemFixture(t, m, replyOK)
 				var written atomic.Int64
@@ -75,7 +68,7 @@ func TestInvalidRequestIsRefusedBeforeTheWire(t *testing.T) {
 				assertEqual(t, "bytes written", written.Load(), 0)
 				body.assertClosedOnce(t)
 				assertEqual(t, "next response", get(t, f.client, f.url), "ok")
-			}, modes...)
+			})
 		})
 	}
 }

@@ -223,10 +223,6 @@ func TestTraceHooksMayUseTheTransport(t *testing.T) {
 		var nested atomic.Int32
 		trace := traceEverything(func(hook string) {
 			f.tr.Stats()
-			// On HTTP/2 this one runs on the connection's reader, as it does in net/http.
-			if m.isHTTP2() && hook == "GotFirstResponseByte" {
-				return
-			}
 			nested.Add(1)
 			if _, err := fetch(f.client, newRequest(t, "GET", f.url, nil)); err != nil {
 				t.Errorf("request from %s: %v", hook, err)

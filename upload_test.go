@@ -14,7 +14,7 @@ import (
 )
 
 func TestUploadSources(t *testing.T) {
-	data := noise(3 << 20)
+	data := noise(1<<20 + 1)
 	// Each source has lost a prefix, which must not be sent.
 	const prefix = "skip"
 	sources := map[string]struct {
@@ -113,8 +113,8 @@ func TestUploadOfTheWrongLengthFails(t *testing.T) {
 
 func TestUploadReadErrorReachesTheCaller(t *testing.T) {
 	broken := errors.New("the disk is gone")
-	eachMode(t, func(t *testing.T, m mode) {
-		f := newFixture(t, m, replyDigest)
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, replyDigest)
 		for _, before := range []int{0, 10, 200_000} {
 			for _, length := range []int64{-1, 300_000} {
 				body := &spyBody{Reader: io.MultiReader(strings.NewReader(noise(before)), iotest.ErrReader(broken))}
@@ -162,11 +162,16 @@ func TestFullDuplex(t *testing.T) {
 			upload.Close()
 			assertEqual(t, "rest", readBody(t, res), "")
 		}
+	})
+}
 
-		// Far more than the sockets and windows hold, so neither side can finish alone.
-		data := noise(12 << 20)
+// The body is more than the pipe and the windows hold, so neither side can finish alone.
+func TestLargeEchoDoesNotDeadlock(t *testing.T) {
+	data := noise(3 << 20)
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, echoAsItComes)
 		echoed := readBody(t, send(t, f.client, newRequest(t, "POST", f.url, strings.NewReader(data))))
-		assertEqual(t, "echo", digestOf(echoed), digestOf(data))
+		assertEqual(t, "the echo is whole", echoed == data, true)
 	})
 }
 
@@ -181,4 +186,18 @@ func echoAsItComes(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 	}
+}
+
+// Hand-written retry loops send one request again without rewinding it. On a
+// warm connection net/http notices the spent body and turns to GetBody.
+func TestRequestFromNewRequestCanBeSentAgain(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, replyDigest)
+		for _, body := range []io.Reader{strings.NewReader("text"), bytes.NewBufferString("text")} {
+			req := newRequest(t, "POST", f.url, body)
+			for range 2 {
+				assertEqual(t, "upload", readBody(t, send(t, f.client, req)), digestOf("text"))
+			}
+		}
+	})
 }
