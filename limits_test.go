@@ -1,0 +1,389 @@
+package sluice_test
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptrace"
+	"net/textproto"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"golang.org/x/net/http2"
+)
+
+// allocatedBy returns the bytes that the process allocates while f runs, which
+// no peak of the heap can exceed.
+func allocatedBy(f func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	f()
+	runtime.ReadMemStats(&after)
+	return after.TotalAlloc - before.TotalAlloc
+}
+
+// rawFrame returns a frame as it is on the wire.
+func rawFrame(kind http2.FrameType, flags http2.Flags, stream uint32, payload string) string {
+	var wire strings.Builder
+	http2.NewFramer(&wire, nil).WriteRawFrame(kind, flags, stream, []byte(payload))
+	return wire.String()
+}
+
+// rawBlock returns the frames of a header block on stream 1.
+func rawBlock(block string, flags http2.Flags) string {
+	var wire strings.Builder
+	kind := http2.FrameHeaders
+	for ; len(block) > initialFrameSize; block, kind, flags = block[initialFrameSize:], http2.FrameContinuation, 0 {
+		wire.WriteString(rawFrame(kind, flags, 1, block[:initialFrameSize]))
+	}
+	return wire.String() + rawFrame(kind, flags|endHeaders, 1, block)
+}
+
+// rawField returns a field that HPACK neither compresses nor indexes.
+func rawField(name, value string) string {
+	field := []byte{0}
+	for _, s := range []string{name, value} {
+		if n := len(s); n < 127 {
+			field = append(field, byte(n))
+		} else {
+			field = append(field, 127)
+			for n -= 127; n >= 128; n >>= 7 {
+				field = append(field, byte(n)|128)
+			}
+			field = append(field, byte(n))
+		}
+		field = append(field, s...)
+	}
+	return string(field)
+}
+
+var (
+	rawHead      = rawBlock(status200, 0)
+	rawOpenBlock = rawFrame(http2.FrameHeaders, 0, 1, status200)
+	rawHint      = rawBlock(rawField(":status", "103"), 0)
+	rawEnd       = rawFrame(http2.FrameData, http2.FlagDataEndStream, 1, "")
+	rawPing      = rawFrame(http2.FramePing, 0, 0, "12345678")
+	rawSettings  = rawFrame(http2.FrameSettings, 0, 0, "")
+)
+
+const (
+	wireStatus = "HTTP/1.1 200 OK\r\n"
+	wireHint   = "HTTP/1.1 103 Early Hints\r\n\r\n"
+	wireEnd    = "Content-Length: 0\r\n\r\n"
+
+	errHeadBytes     = "exceeded.*MaxResponseHeaderBytes"
+	errFieldCount    = "limit on their number"
+	errIdleFrames    = "too many frames that advance no request"
+	errUnreadReplies = "without reading the replies"
+)
+
+// floodLimit is where a flood gives up. Every limit must trip long before.
+const floodLimit = 64 << 20
+
+// flood sends start and then unit over and over, until the client closes. It
+// reads nothing, and allocates nothing once it is made.
+func flood(start, unit string) peerStep {
+	batch := bytes.Repeat([]byte(unit), max(1, 32<<10/len(unit)))
+	return func(c *peerConn) {
+		say(start)(c)
+		for sent := 0; sent < floodLimit; sent += len(batch) {
+			_, err := c.conn.Write(batch)
+			c.check(err)
+		}
+		closeSocket(c)
+	}
+}
+
+func TestFloodsEndInAnErrorUnderAMemoryCap(t *testing.T) {
+	const small, large = 8 << 20, 96 << 20 // caps for floods that may not, and may, fill a 10 MiB head
+	kilobyte := strings.Repeat("x", 1024)
+	more := func(block string) string { return rawFrame(http2.FrameContinuation, 0, 1, block) }
+	h1Floods, h2Floods := []medium{{h1, bareSocket}, {https1, wrappedSocket}}, []medium{{h2c, bareSocket}, {h2, wrappedSocket}}
+	for name, tc := range map[string]struct {
+		media       []medium
+		start, unit string
+		err         string
+		memoryCap   uint64
+	}{
+		"blank lines":           {h1Floods, "", "\r\n", errHeadBytes, small},
+		"status line":           {h1Floods, "HTTP/1.1 200 ", "x", errHeadBytes, large},
+		"one value":             {h1Floods, wireStatus + "X: ", "x", errHeadBytes, large},
+		"large fields":          {h1Floods, wireStatus, "X: " + kilobyte + "\r\n", errHeadBytes, large},
+		"tiny fields":           {h1Floods, wireStatus, "a:\n", errFieldCount, small},
+		"folds":                 {h1Floods, wireStatus + "X: a\r\n", " a\r\n", errFieldCount, small},
+		"1xx":                   {h1Floods, "", wireHint, "too many 1xx", small},
+		"large 1xx":             {h1Floods, "", "HTTP/1.1 103 Early Hints\r\nX: " + strings.Repeat(kilobyte, 64) + "\r\n\r\n", errHeadBytes, large},
+		"chunk size":            {h1Floods, wireChunked, "0", "chunk size line too long", small},
+		"one chunk extension":   {h1Floods, wireChunked + "1;", "x", "chunk size line too long", small},
+		"many chunk extensions": {h1Floods, wireChunked, "1;" + kilobyte + "\r\nx\r\n", "chunk extensions too large", small},
+		"one trailer":           {h1Floods, wireChunked + "0\r\nX: ", "x", errHeadBytes, large},
+		"tiny trailers":         {h1Floods, wireChunked + "0\r\n", "a:\n", errFieldCount, small},
+
+		"CONTINUATION":             {h2Floods, rawOpenBlock, more(rawField("x", kilobyte)), errHeadBytes, large},
+		"CONTINUATION in trailers": {h2Floods, rawHead + rawFrame(http2.FrameHeaders, http2.FlagHeadersEndStream, 1, ""), more(rawField("x", kilobyte)), errHeadBytes, large},
+		"empty CONTINUATION":       {h2Floods, rawOpenBlock, more(""), "empty CONTINUATION", small},
+		"one endless literal":      {h2Floods, rawOpenBlock + more("\x00\x01x\x7f\xff\xff\xff\x7f"), more(kilobyte), errHeadBytes, large},
+		"indexed fields":           {h2Floods, rawOpenBlock, more(strings.Repeat("\x90", 1024)), errHeadBytes + "|" + errFieldCount, large},
+		"HPACK bomb":               {h2Floods, rawBlock(status200+"\x40"+rawField("x", strings.Repeat("x", 4000))[1:]+strings.Repeat("\xbe", 60_000), 0), rawPing, errHeadBytes, large},
+		"1xx heads":                {h2Floods, "", rawHint, "too many 1xx", small},
+		"PING":                     {h2Floods, "", rawPing, errIdleFrames, small},
+		"PING answers":             {h2Floods, "", rawFrame(http2.FramePing, http2.FlagPingAck, 0, "12345678"), errIdleFrames, small},
+		"SETTINGS":                 {h2Floods, "", rawSettings, errIdleFrames, small},
+		"empty DATA":               {h2Floods, rawHead, rawFrame(http2.FrameData, 0, 1, ""), errIdleFrames, small},
+		"DATA of padding":          {h2Floods, rawHead, rawFrame(http2.FrameData, http2.FlagDataPadded, 1, "\x00"), errIdleFrames, small},
+		"WINDOW_UPDATE":            {h2Floods, "", rawFrame(http2.FrameWindowUpdate, 0, 0, "\x00\x00\x00\x01"), errIdleFrames, small},
+		"PRIORITY":                 {h2Floods, "", rawFrame(http2.FramePriority, 0, 1, "\x00\x00\x00\x00\x01"), errIdleFrames, small},
+		"GOAWAY":                   {h2Floods, "", rawFrame(http2.FrameGoAway, 0, 0, "\x7f\xff\xff\xff\x00\x00\x00\x00"), errIdleFrames, small},
+		"unknown frames":           {h2Floods, "", rawFrame(0xee, 0, 0, ""), errIdleFrames, small},
+		"one huge frame":           {h2Floods, rawHead + "\xff\xff\xff\x00\x00\x00\x00\x00\x01", "x", "frame too large", small},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachMedium(t, tc.media, func(t *testing.T, m medium) {
+				p := startPeer(t, m, peerScript{takeRequest, flood(tc.start, tc.unit)})
+				var got peerReply
+				used := allocatedBy(func() { got = p.do(p.request(http.MethodGet, "/", nil)) })
+				wantReply{Error: tc.err}.check(t, got)
+				if used > tc.memoryCap {
+					t.Errorf("%d MiB allocated, want at most %d", used>>20, tc.memoryCap>>20)
+				}
+				p.wantArrivals("/", 0)
+			})
+		})
+	}
+}
+
+// A server that keeps a request moving may ping as it likes, if it reads the answers.
+func TestUnreadPingAnswersAreBounded(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		unit := strings.Repeat(rawPing, 1000) + rawFrame(http2.FrameData, 0, 1, "x")
+		p := startPeer(t, h2Bubble, peerScript{takeRequest, flood(rawHead, unit)})
+		wantReply{Error: errUnreadReplies}.check(t, await(t, p.startGet("/")))
+	})
+}
+
+// A sizedResponse is a kind of response that is valid at any size, up to a limit.
+type sizedResponse struct {
+	name   string
+	medium medium
+	wire   func(n int) string
+	usual  int    // a size that is large for real servers; 0 if its cost is not measured
+	limit  int    // the largest that works; 0 if that is not tested
+	err    string // for one more
+}
+
+// numbered joins unit(0) to unit(n-1).
+func numbered(n int, unit func(i int) string) string {
+	var b strings.Builder
+	for i := range n {
+		b.WriteString(unit(i))
+	}
+	return b.String()
+}
+
+func sizedResponses() []sizedResponse {
+	const maxHead, maxFields = 10 << 20, 81_920
+	x := func(n int) string { return strings.Repeat("x", n) }
+	line := func(i int) string { return fmt.Sprintf("X-%d: v\r\n", i) }
+	field := func(i int) string { return rawField(fmt.Sprint("x-", i), "v") }
+	last := http2.FlagHeadersEndStream
+	return []sizedResponse{
+		{"head bytes", h1Bubble, func(n int) string {
+			return wireStatus + "X:" + x(n-len(wireStatus+"X:\r\n"+wireEnd)) + "\r\n" + wireEnd
+		}, 400_000, maxHead, errHeadBytes},
+		{"fields", h1Bubble, func(n int) string { return wireStatus + numbered(n-1, line) + wireEnd }, 5000, maxFields, errFieldCount},
+		{"values of one name", h1Bubble, func(n int) string { return wireStatus + strings.Repeat("X: v\r\n", n) + wireEnd }, 5000, 0, ""},
+		{"folds", h1Bubble, func(n int) string { return wireStatus + "X: v\r\n" + strings.Repeat(" more\r\n", n) + wireEnd }, 5000, 0, ""},
+		{"equal lengths", h1Bubble, func(n int) string { return wireStatus + "Content-Length: 0" + strings.Repeat(",0", n) + "\r\n\r\n" }, 5000, 0, ""},
+		{"1xx", h1Bubble, func(n int) string { return strings.Repeat(wireHint, n) + wireStatus + wireEnd }, 100, 1000, "too many 1xx"},
+		{"chunks", h1Bubble, func(n int) string { return wireChunked + strings.Repeat("1\r\nx\r\n", n) + "0\r\n\r\n" }, 20_000, 0, ""},
+		{"signed chunks", h1Bubble, func(n int) string {
+			return wireChunked + strings.Repeat("1;chunk-signature="+x(64)+"\r\nx\r\n", n) + "0\r\n\r\n"
+		}, 2000, 0, ""},
+		{"chunk size line", h1Bubble, func(n int) string { return wireChunked + "1;" + x(n-len("1;\r\n")) + "\r\nx\r\n0\r\n\r\n" }, 0, 4 << 10, "chunk size line too long"},
+		{"KiB of chunk extensions", h1Bubble, func(n int) string {
+			return wireChunked + strings.Repeat("1;"+x(1024+128+1-len("1;\r"))+"\r\nx\r\n", n) + "0\r\n\r\n"
+		}, 0, 64, "chunk extensions too large"},
+		{"trailer bytes", h1Bubble, func(n int) string { return wireChunked + "0\r\nX:" + x(n-len("X:\r\n\r\n")) + "\r\n\r\n" }, 400_000, maxHead, errHeadBytes},
+		{"trailer fields", h1Bubble, func(n int) string { return wireChunked + "0\r\n" + numbered(n, line) + "\r\n" }, 5000, maxFields, errFieldCount},
+
+		// HTTP/2 counts 32 bytes for each field besides its name and value.
+		{"head bytes", h2Bubble, func(n int) string { return rawBlock(status200+rawField("x", x(n-len(":status200x")-2*32)), last) }, 400_000, maxHead, errHeadBytes},
+		{"fields", h2Bubble, func(n int) string { return rawBlock(status200+numbered(n, field), last) }, 5000, maxFields, errFieldCount},
+		{"values of one name", h2Bubble, func(n int) string { return rawBlock(status200+strings.Repeat(rawField("x", "v"), n), last) }, 5000, 0, ""},
+		{"trailer fields", h2Bubble, func(n int) string { return rawHead + rawBlock(numbered(n, field), last) }, 5000, maxFields, errFieldCount},
+		{"1xx", h2Bubble, func(n int) string { return strings.Repeat(rawHint, n) + rawHead + rawEnd }, 100, 1000, "too many 1xx"},
+		{"one-byte CONTINUATION", h2Bubble, func(n int) string {
+			block := rawField("x", x(n))
+			piece := func(i int) string { return rawFrame(http2.FrameContinuation, 0, 1, block[i:i+1]) }
+			return rawOpenBlock + numbered(len(block), piece) + rawFrame(http2.FrameContinuation, endHeaders, 1, "") + rawEnd
+		}, 900, 0, ""},
+		{"empty CONTINUATION", h2Bubble, func(n int) string {
+			return rawOpenBlock + strings.Repeat(rawFrame(http2.FrameContinuation, 0, 1, ""), n) + rawFrame(http2.FrameContinuation, endHeaders, 1, rawField("x", "v")) + rawEnd
+		}, 0, 100, "empty CONTINUATION"},
+		{"one-byte DATA", h2Bubble, func(n int) string { return rawHead + strings.Repeat(rawFrame(http2.FrameData, 0, 1, "x"), n) + rawEnd }, 10_000, 0, ""},
+		{"PING", h2Bubble, func(n int) string { return rawHead + strings.Repeat(rawPing, n) + rawEnd }, 900, 0, ""},
+		{"SETTINGS", h2Bubble, func(n int) string { return rawHead + strings.Repeat(rawSettings, n) + rawEnd }, 900, 0, ""},
+		{"idle frames", h2Bubble, func(n int) string { return rawHead + strings.Repeat(rawFrame(0xee, 0, 0, ""), n) + rawEnd }, 0, 10_000, errIdleFrames},
+		{"frame size", h2Bubble, func(n int) string { return rawHead + rawFrame(0xee, 0, 0, x(n)) + rawEnd }, 0, 256 << 10, "frame too large"},
+	}
+}
+
+// fetchWire returns the reply to a GET that is answered with wire, and the
+// bytes allocated on the way.
+func fetchWire(t *testing.T, m medium, wire string) (got peerReply, allocated uint64) {
+	raw := []byte(wire)
+	write := func(c *peerConn) { c.conn.Write(raw) }
+	script := peerScript{takeRequest, write, awaitClose}
+	if m.isHTTP2() {
+		script = slices.Insert(script, 1, pingPong)
+	}
+	p := startPeer(t, m, script)
+	allocated = allocatedBy(func() { got = p.do(p.request(http.MethodGet, "/", nil)) })
+	return got, allocated
+}
+
+func TestLimitsAreExact(t *testing.T) {
+	for _, r := range sizedResponses() {
+		if r.limit == 0 {
+			continue
+		}
+		t.Run(r.name, func(t *testing.T) {
+			eachMedium(t, []medium{r.medium}, func(t *testing.T, m medium) {
+				if got, _ := fetchWire(t, m, r.wire(r.limit)); got.err != nil {
+					t.Errorf("at the limit of %d: %v", r.limit, got.err)
+				}
+				got, _ := fetchWire(t, m, r.wire(r.limit+1))
+				wantReply{Error: r.err}.check(t, got)
+			})
+		})
+	}
+}
+
+// At ten times the size, quadratic copying would allocate a hundred times as
+// much. Buffers that double can make linear cost look up to twice as large.
+func TestCostIsLinearBelowTheLimits(t *testing.T) {
+	for _, r := range sizedResponses() {
+		if r.usual == 0 {
+			continue
+		}
+		t.Run(r.name, func(t *testing.T) {
+			eachMedium(t, []medium{r.medium}, func(t *testing.T, m medium) {
+				var cost [2]uint64
+				for i, n := range []int{r.usual, 10 * r.usual} {
+					runtime.GC() // twice, which empties the buffer pools
+					runtime.GC()
+					var got peerReply
+					if got, cost[i] = fetchWire(t, m, r.wire(n)); got.err != nil {
+						t.Fatalf("at size %d: %v", n, got.err)
+					}
+				}
+				if cost[1] > 25*cost[0] {
+					t.Errorf("%d bytes allocated at size %d, and %d at ten times that", cost[0], r.usual, cost[1])
+				}
+			})
+		})
+	}
+}
+
+// BenchmarkLargeResponses shows that time is linear too: MB/s holds up at ten
+// times the size.
+func BenchmarkLargeResponses(b *testing.B) {
+	for _, r := range sizedResponses() {
+		if r.usual == 0 {
+			continue
+		}
+		for _, n := range []int{r.usual, 10 * r.usual} {
+			b.Run(fmt.Sprintf("%s/%s/%d", r.medium.mode, r.name, n), func(b *testing.B) {
+				wire := r.wire(n)
+				p := startPeer(b, r.medium).onOtherConns(takeRequest, say(wire), awaitClose)
+				p.tr.DisableKeepAlives = true
+				b.SetBytes(int64(len(wire)))
+				for b.Loop() {
+					if got := p.do(p.request(http.MethodGet, "/", nil)); got.err != nil {
+						b.Fatal(got.err)
+					}
+				}
+			})
+		}
+	}
+}
+
+func TestHeadLimitCountsInterimHeadsThatNoHookTook(t *testing.T) {
+	value := strings.Repeat("x", 600)
+	for _, hooked := range []bool{false, true} {
+		t.Run(fmt.Sprint("hooked=", hooked), func(t *testing.T) {
+			eachMedium(t, bubbles, func(t *testing.T, m medium) {
+				hint := say("HTTP/1.1 103 Early Hints\r\nX: " + value + "\r\n\r\n")
+				if m.isHTTP2() {
+					hint = sendHead(":status", "103", "x", value)
+				}
+				p := startPeer(t, m, peerScript{takeRequest, hint, hint, hint, answerWith(200, "ok")})
+				p.tr.MaxResponseHeaderBytes = 1000
+				req, want := p.request(http.MethodGet, "/", nil), wantReply{Error: errHeadBytes}
+				if hooked {
+					take := func(int, textproto.MIMEHeader) error { return nil }
+					req = req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{Got1xxResponse: take}))
+					want = wantReply{Body: "ok"}
+				}
+				want.check(t, p.do(req))
+			})
+		})
+	}
+}
+
+func TestSmallHeadLimitStillAllowsManyFields(t *testing.T) {
+	for n, want := range map[int]wantReply{1024: {}, 1025: {Error: errFieldCount}} {
+		synctest.Test(t, func(t *testing.T) {
+			p := startPeer(t, h1Bubble, peerScript{takeRequest, say(wireStatus + strings.Repeat("a:\n", n-1) + wireEnd)})
+			p.tr.MaxResponseHeaderBytes = 8 << 10
+			want.check(t, p.do(p.request(http.MethodGet, "/", nil)))
+		})
+	}
+}
+
+// A server that pings a long poll now and then is no flood, however many pings that makes.
+func TestSlowIdleFramesAreNoFlood(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		burst := peerScript{say(strings.Repeat(rawFrame(0xee, 0, 0, ""), 6000)), pingPong, func(*peerConn) { time.Sleep(11 * time.Second) }}
+		p := startPeer(t, h2Bubble, slices.Concat(peerScript{takeRequest}, burst, burst, burst, peerScript{answerHonestly}))
+		p.wantHonest("/")
+	})
+}
+
+// A slow reader of many tiny frames must not cost a buffer for each.
+func TestUnreadTinyFramesCostAboutTheirSize(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := startPeer(t, h2Bubble, driven)
+		head := p.open(p.request(http.MethodGet, "/", nil))
+		c := p.accept()
+		c.play(takeRequest, sendOK())
+		res := await(t, head).res
+		defer res.Body.Close()
+		wire := bytes.Repeat([]byte(rawFrame(http2.FrameData, 0, 1, "x")), 200_000)
+		used := allocatedBy(func() {
+			must(c.conn.Write(wire))
+			c.play(endStream, pingPong)
+		})
+		if n, err := io.Copy(io.Discard, res.Body); n != 200_000 || err != nil || used > 4<<20 {
+			t.Errorf("%d bytes took %d to hold; error %v", n, used, err)
+		}
+	})
+}
+
+func TestHTTP2ConnectionCarriesAtMostAThousandStreams(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := startPeer(t, h2Bubble, peerScript{greet(maxStreams(1 << 30)), serveOne, ignoreRequests})
+		p.wantHonest("/warm")
+		for range 1000 {
+			p.startGet("/held")
+		}
+		synctest.Wait()
+		p.wantArrivals("/held", make([]int, 1000)...)
+		p.wantNext(false)
+	})
+}
