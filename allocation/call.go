@@ -69,12 +69,7 @@ func (e *Engine) Begin(req *http.Request, body io.ReadCloser, head *codec.Reques
 // Pause waits before a retry, and returns an error if the call has been aborted.
 func (c *Call) Pause(d time.Duration) error {
 	if d > 0 {
-		timer := time.NewTimer(d)
-		defer timer.Stop()
-		select {
-		case <-timer.C:
-		case <-c.whenAborted():
-		}
+		closedWithin(c.whenAborted(), d)
 	}
 	c.abortIfCancelled()
 	return c.abortCause()

@@ -23,6 +23,20 @@ func isClosed(ch <-chan struct{}) bool {
 	}
 }
 
+func closedWithin(ch <-chan struct{}, d time.Duration) bool {
+	if isClosed(ch) {
+		return true
+	}
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-ch:
+		return true
+	case <-timer.C:
+		return false
+	}
+}
+
 // cancellation returns the error of a caller that has given up, or nil.
 func (c *Call) cancellation() error {
 	if c.ctx.Err() != nil {
@@ -115,10 +129,9 @@ func (c *Call) settleTimeout(err error) error {
 		return err
 	}
 	// In steps, so that a process that was suspended does not wake up with the time gone.
-	for i := 0; i < 10 && !isClosed(c.cancel); i++ {
-		select {
-		case <-c.cancel:
-		case <-time.After(500 * time.Microsecond):
+	for range 10 {
+		if closedWithin(c.cancel, 500*time.Microsecond) {
+			break
 		}
 	}
 	return err

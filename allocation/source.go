@@ -22,7 +22,9 @@ type source struct {
 	peeked  bool
 
 	claimed bool
-	closing chan struct{} // closed after a Close in the background
+	// For a Close in the background:
+	readReturned chan struct{}
+	closing      chan struct{} // closed once that Close has returned
 }
 
 // claimLocked reports whether the caller must close the body.
@@ -33,21 +35,39 @@ func (s *source) claimLocked() bool {
 }
 
 // interruptLocked closes a body that is being read, which is the only way to
-// unblock it. Close may itself wait for the Read, so it gets a goroutine.
-func (s *source) interruptLocked() {
-	if (s.reading || s.peeked && !s.inUse) && s.claimLocked() {
-		s.closing = make(chan struct{})
-		go func() {
-			defer close(s.closing)
-			s.body.Close()
-		}()
+// unblock it, unless the Read returns within patience. Close may itself wait
+// for the Read, so it gets a goroutine.
+func (s *source) interruptLocked(patience time.Duration) {
+	if !s.claimLocked() {
+		return
+	}
+	if _, isPipe := s.body.(*io.PipeReader); isPipe {
+		patience = 0
+	}
+	returned := make(chan struct{})
+	s.readReturned, s.closing = returned, make(chan struct{})
+	go func() {
+		defer close(s.closing)
+		if patience > 0 {
+			closedWithin(returned, patience)
+		}
+		s.body.Close()
+	}()
+}
+
+func (s *source) endReadLocked() {
+	if s.reading = false; s.readReturned != nil {
+		close(s.readReturned)
+		s.readReturned = nil
 	}
 }
 
 // abandonLocked reports whether the caller must close a body that is no longer
 // needed. A running upload closes it on its way out.
 func (s *source) abandonLocked() bool {
-	s.interruptLocked()
+	if s.peeked && !s.inUse {
+		s.interruptLocked(0)
+	}
 	return !s.inUse && s.claimLocked()
 }
 
@@ -60,6 +80,16 @@ func (c *Call) takeBody(body io.ReadCloser, head *codec.Request) error {
 	if memory == nil || head.Length <= 0 {
 		c.source = &source{body: body}
 		return nil
+	}
+	if size == 0 && c.req.GetBody != nil {
+		// The request is being sent a second time, which net/http allows.
+		again, err := c.req.GetBody()
+		if err != nil {
+			return err
+		}
+		if memory, size = inMemory(again); memory == nil {
+			again.Close()
+		}
 	}
 	if head.Length != int64(size) {
 		return codec.BodyLengthError(head.Length, int64(size))

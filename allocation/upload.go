@@ -60,28 +60,25 @@ func (u *upload) proceed(send bool) {
 // stop unblocks the upload of an allocation that has failed.
 func (u *upload) stop() {
 	u.proceed(false)
-	if u.source != nil {
-		u.a.call.mu.Lock()
-		if u.source.reading {
-			u.source.interruptLocked()
-		}
-		u.a.call.mu.Unlock()
+	if u.source == nil {
+		return
+	}
+	u.a.call.mu.Lock()
+	defer u.a.call.mu.Unlock()
+	// net/http never closes a body under a Read on HTTP/1, so there bodies may
+	// not expect it. The wait is short while RoundTrip has yet to return.
+	switch {
+	case !u.source.reading:
+	case u.a.conn.Link.HTTP2:
+		u.source.interruptLocked(0)
+	case u.a.delivered:
+		u.source.interruptLocked(5 * uploadGrace)
+	default:
+		u.source.interruptLocked(uploadGrace / 2)
 	}
 }
 
-func (u *upload) endsWithin(d time.Duration) bool {
-	if isClosed(u.done) {
-		return true
-	}
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-u.done:
-		return true
-	case <-timer.C:
-		return false
-	}
-}
+func (u *upload) endsWithin(d time.Duration) bool { return closedWithin(u.done, d) }
 
 func (u *upload) run() {
 	defer close(u.done)
@@ -211,7 +208,7 @@ func (u *upload) read(p []byte) (int, error) {
 	}
 	n, err := u.source.body.Read(p)
 	u.a.call.mu.Lock()
-	u.source.reading = false
+	u.source.endReadLocked()
 	u.a.call.mu.Unlock()
 	return n, err
 }

@@ -50,6 +50,12 @@ func (limit HeadTooLarge) Error() string {
 // Malformed returns an error for a response that breaks the protocol.
 func Malformed(why string) error { return fmt.Errorf("%w: %s", ErrMalformed, why) }
 
+// NotHTTP returns the error for an answer in another protocol. RPC libraries
+// match its whole text, to suggest unencrypted HTTP/2.
+func NotHTTP(start string) error {
+	return fmt.Errorf("net/http: HTTP/1.x transport connection broken: %w %s", ErrMalformed, Excerpt(start))
+}
+
 // Excerpt quotes the start of text that a server sent.
 func Excerpt(text string) string { return fmt.Sprintf("%q", text[:min(len(text), 40)]) }
 

@@ -212,7 +212,7 @@ func (s *stream) readTrailer(block bool) error {
 		s.start += 2
 		return s.end()
 	}
-	text, lines, err := s.readBlock(s.conn.config.MaxHeadBytes, block)
+	text, lines, err := s.readBlock(s.conn.config.MaxHeadBytes, 0, block)
 	if err != nil {
 		return err
 	}

@@ -30,7 +30,7 @@ func (s *stream) ReadHead(resp *http.Response, limit int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	block, lines, err := s.readBlock(limit-blank, true)
+	block, lines, err := s.readBlock(limit-blank, 1, true)
 	if err != nil {
 		return 0, err
 	}
@@ -79,7 +79,7 @@ func (s *stream) seekStatusLine(limit int) (skipped int, err error) {
 			return skipped, nil
 		case !strings.HasPrefix(prefix, string(b)):
 			line, _ := cutLine(b)
-			return 0, codec.Malformed(codec.Excerpt(string(line)))
+			return 0, codec.NotHTTP(string(line))
 		default:
 			if err := s.fill(); err != nil {
 				return 0, unexpectedEOF(err)
@@ -93,9 +93,9 @@ func (s *stream) seekStatusLine(limit int) (skipped int, err error) {
 var errNotBuffered = errors.New("not buffered")
 
 // readBlock returns a private copy of the lines up to and including the next
-// blank one, and how many come before that one.
-func (s *stream) readBlock(limit int, block bool) (text []byte, lines int, err error) {
-	maxLines := codec.MaxFields(s.conn.config.MaxHeadBytes) + 1
+// blank one, and how many come before that one. All but startLines are fields.
+func (s *stream) readBlock(limit, startLines int, block bool) (text []byte, lines int, err error) {
+	maxLines := codec.MaxFields(s.conn.config.MaxHeadBytes) + startLines
 	lineStart, searched := 0, 0
 	for {
 		b := s.buffered()

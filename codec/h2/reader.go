@@ -258,8 +258,11 @@ func (c *Conn) blame(id uint32, err error) error {
 func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 	c := r.conn
 	limit := c.config.MaxHeadBytes
-	maxFields := codec.MaxFields(limit) + 1 // and :status
-	fields, size, err := r.decoder.decode(r.fields[:0], block, maxFields+1)
+	maxFields := codec.MaxFields(limit)
+	fields, size, err := r.decoder.decode(r.fields[:0], block, maxFields+2)
+	if len(fields) > 0 && fields[0].name.text == ":status" {
+		maxFields++
+	}
 	if err != nil {
 		return c.blame(frame.StreamID, connError{http2.ErrCodeCompression, err})
 	}

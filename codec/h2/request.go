@@ -87,14 +87,14 @@ func (g *goAway) refusal() RefusedError {
 	return err
 }
 
+// admitLocked lets a request in even after a write has failed: it stays
+// unsent, and gets the reader's error, which may be a TLS alert that says why.
 func (c *Conn) admitLocked(fields []pair) error {
 	switch {
 	case c.goAway != nil:
 		return c.goAway.refusal()
 	case c.err != nil:
 		return c.err
-	case c.writeErr != nil:
-		return c.writeErr
 	case c.nextID > math.MaxInt32:
 		c.stopLocked(PeerClosing)
 		return errNoStreamIDs

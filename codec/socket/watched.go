@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"crypto/tls"
 	"io"
 	"net"
 	"runtime"
@@ -25,7 +26,7 @@ type watchedIO struct {
 	closed    chan struct{}
 	closeOnce sync.Once
 
-	lastRead  time.Time
+	lastRead  time.Time // zero if that read filled its buffer, and so may have left bytes behind
 	startedAt time.Time
 	running   bool          // a read ahead has started and its result is not yet collected
 	entered   atomic.Bool   // its goroutine has been scheduled
@@ -69,8 +70,31 @@ func (w *watchedIO) start() {
 		return
 	}
 	w.ahead, w.offset, w.running, w.startedAt = buffer.Get(watchBufferSize), 0, true, time.Now()
+	if w.takeBufferedRecord() {
+		w.running = false
+		return
+	}
 	w.entered.Store(false)
 	go w.readAhead()
+}
+
+// takeBufferedRecord is for a caller's own TLS connection, whose reads stop at
+// the end of a record even if it holds the next. With its deadline past, a
+// read gives what it holds and does not touch the socket.
+func (w *watchedIO) takeBufferedRecord() bool {
+	tc, ok := w.conn.(*tls.Conn)
+	if !ok {
+		return false
+	}
+	if _, honoursDeadlines := tc.NetConn().(*net.TCPConn); !honoursDeadlines {
+		return false
+	}
+	tc.SetReadDeadline(time.Unix(1, 0))
+	n, _ := tc.Read(w.ahead.Room()) // a real error comes again at the next read
+	tc.SetReadDeadline(time.Time{})
+	w.ahead.Extend(n)
+	w.err = nil
+	return n > 0
 }
 
 func (w *watchedIO) readAhead() {
@@ -115,7 +139,7 @@ func (w *watchedIO) read(p []byte) (int, error) {
 	}
 	if w.ahead == nil {
 		n, err := w.conn.Read(p)
-		w.lastRead = time.Now()
+		w.noteRead(n == len(p))
 		return n, err
 	}
 	if w.running {
@@ -130,7 +154,14 @@ func (w *watchedIO) read(p []byte) (int, error) {
 	if w.offset += n; w.offset < len(w.ahead.B) {
 		return n, nil
 	}
+	w.noteRead(len(w.ahead.Room()) == 0)
 	w.ahead.Free()
-	w.ahead, w.lastRead = nil, time.Now()
+	w.ahead = nil
 	return n, w.err
+}
+
+func (w *watchedIO) noteRead(filled bool) {
+	if w.lastRead = time.Now(); filled {
+		w.lastRead = time.Time{}
+	}
 }

@@ -1,0 +1,43 @@
+# The root module needs only Go. CONTRIBUTING.md says what the other targets need.
+MODULES     := . otelsluice decoders/brotli interop bench
+STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
+FUZZTIME    ?= 10m
+
+.PHONY: test demo race portable lint cross conformance interop bench soak fuzz
+
+test:
+	go test ./...
+	go test -C otelsluice ./...
+	go test -C decoders/brotli ./...
+
+demo:
+	@go run ./cmd/sluice-compare
+
+race:
+	go test -race ./...
+	go test -C otelsluice -race ./...
+	go test -C decoders/brotli -race ./...
+
+# The socket path of Windows and of wrapped connections, on this system.
+portable:
+	go test -tags sluice_portable ./...
+
+lint:
+	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt: $$unformatted"; exit 1; }
+	set -e; for m in $(MODULES); do (cd $$m; go vet ./...; go run $(STATICCHECK) ./...); done
+	go vet -tags sluice_portable ./...
+	go run $(STATICCHECK) -tags sluice_portable ./...
+
+cross:
+	GOOS=darwin GOARCH=arm64 go vet ./...
+	GOOS=windows GOARCH=amd64 go vet ./...
+	GOOS=linux GOARCH=386 go vet ./...
+
+conformance:
+	go run -C interop ./conformance $(ARGS) ..
+
+interop:
+	go test -C interop ./...
+
+bench:
+	go run -C bench . $(ARGS)
