@@ -60,18 +60,15 @@ func NewEngine(config Config) *Engine {
 
 // dial connects c and chooses its codec.
 func (e *Engine) dial(ctx context.Context, t route.Target, c *pool.Conn) error {
-	link, err := e.config.Dialer.Dial(ctx, t)
-	if err != nil {
+	t.Start = func(link *route.Link) (err error) {
+		if c.Link = link; link.HTTP2 {
+			c.Codec, err = h2.NewConn(link.Wire, &e.config.HTTP2, h2Owner{c})
+		} else {
+			c.Codec = h1.NewConn(link.Wire, &e.config.HTTP1)
+		}
 		return err
 	}
-	if c.Link = link; !link.HTTP2 {
-		c.Codec = h1.NewConn(link.Wire, &e.config.HTTP1)
-		return nil
-	}
-	defer context.AfterFunc(ctx, link.Abort)()
-	if c.Codec, err = h2.NewConn(link.Wire, &e.config.HTTP2, h2Owner{c}); err != nil {
-		link.Abort()
-	}
+	_, err := e.config.Dialer.Dial(ctx, t)
 	return err
 }
 

@@ -53,6 +53,9 @@ type Target struct {
 	Forecast Forecast
 	IPs      []netip.Addr // of the first hop, if already resolved
 	Prefer   netip.Addr   // the one to try first, if valid
+	// Start, if set, is the last step of setting a link up. Like the others, it
+	// is cut short with the dial and may fail over to the next route.
+	Start func(*Link) error
 }
 
 // Target returns where a request for u goes. proxy may be nil.

@@ -114,7 +114,7 @@ func blamesRoute(err error) bool {
 	if op, ok := err.(*net.OpError); ok {
 		return op.Op == "read" || op.Op == "write"
 	}
-	return err == io.EOF || err == io.ErrUnexpectedEOF || err == codec.ErrHandshakeTimeout
+	return err == io.EOF || err == io.ErrUnexpectedEOF || err == io.ErrClosedPipe || err == codec.ErrHandshakeTimeout
 }
 
 func (d *Dialer) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -151,6 +151,9 @@ func (t *Target) hopError(err error) error {
 func (d *Dialer) establish(ctx context.Context, t *Target, link *Link) (*Link, error) {
 	stop := context.AfterFunc(ctx, link.Abort)
 	err := d.addLayers(ctx, t, link)
+	if err == nil && t.Start != nil {
+		err = t.Start(link)
+	}
 	if !stop() {
 		err = context.Cause(ctx)
 	}
