@@ -192,6 +192,8 @@ func TestHTTP2BodyCutByTheConnection(t *testing.T) {
 		{name: "closed after GOAWAY", frames: peerScript{sendOK(), goAwayAfter(http2.ErrCodeInternal), hangUp}, want: wantReply{Error: "GOAWAY and closed.*INTERNAL_ERROR"}},
 		{name: "closed after its end", frames: peerScript{sendOK(), sendData("ok"), goAwayAfter(http2.ErrCodeNo), endStream, hangUp}, want: wantReply{Body: "ok"}},
 	} {
+		// Once the client has nothing left to write, no write error can come first.
+		tc.frames = slices.Insert(tc.frames, 0, pingPong)
 		tc.run(t, false)
 	}
 }

@@ -205,7 +205,6 @@ var driven = peerScript{handOver}
 
 func handOver(c *peerConn) {
 	c.byTest = true
-	c.peer.handed <- c
 	runtime.Goexit()
 }
 

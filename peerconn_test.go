@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/http"
 	"runtime"
-	"testing/synctest"
 	"time"
 
 	"github.com/sluice/sluice/codec/socket"
@@ -42,7 +41,9 @@ type peerRequest struct {
 
 func (c *peerConn) run(script peerScript) {
 	defer func() {
-		if !c.byTest {
+		if c.byTest {
+			c.peer.handed <- c
+		} else {
 			c.socket.Close()
 		}
 	}()
@@ -100,7 +101,7 @@ func (c *peerConn) settle() {
 	p.t.Helper()
 	switch {
 	case p.carrier == bubblePipe:
-		synctest.Wait()
+		time.Sleep(time.Second) // less than the pool's own checks are apart
 	case p.carrier == wrappedSocket || !socket.Wrap(c.socket).IsRaw():
 		eventually(p.t, "the idle connection to be dropped", func() bool { return p.tr.Stats().Total.HTTP1.Idle == 0 })
 	}
