@@ -361,3 +361,18 @@ func TestCancelFreesAnUnreadBody(t *testing.T) {
 
 // Kubernetes and oauth2 look for this method on the transport that they wrap.
 var _ interface{ CancelRequest(*http.Request) } = (*sluice.Transport)(nil)
+
+// Middleware, such as a rate limiter, may use up the time before the transport is called.
+func TestClientTimeoutIsNamedWhenItPassedBeforeTheStart(t *testing.T) {
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, replyOK)
+		client := &http.Client{Timeout: time.Second, Transport: tripFunc(func(req *http.Request) (*http.Response, error) {
+			<-req.Context().Done()
+			return f.tr.RoundTrip(req)
+		})}
+		for range 50 { // the client's two timers fire in either order
+			_, err := fetch(client, newRequest(t, "GET", f.url, nil))
+			assertErrorText(t, err, "Client.Timeout")
+		}
+	}, h1)
+}

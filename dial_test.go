@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httptrace"
 	"os"
 	"path/filepath"
 	"strings"
@@ -313,4 +314,40 @@ func TestDialerOptionsApply(t *testing.T) {
 	req := newRequest(t, "GET", f.url, nil).WithContext(context.WithValue(t.Context(), tenantKey{}, "acme"))
 	readBody(t, send(t, f.client, req))
 	assertEqual(t, "calls", controlled.all(), []string{"acme tcp4 " + req.Host})
+}
+
+// Older programs limit a request by a deadline set in their dialer or in GotConn.
+func TestDeadlineOnTheCallersSocketIsKept(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		stop := make(chan struct{})
+		defer close(stop)
+		f := newFixture(t, m, stallByPath(stop))
+		get(t, f.client, f.url)
+		req := withTrace(newRequest(t, "POST", f.url+"/head", nil), &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
+			info.Conn.SetReadDeadline(time.Now().Add(10 * time.Millisecond))
+		}})
+		assertErrorIs(t, await(t, fetchInBackground(f.client, req)), os.ErrDeadlineExceeded)
+	})
+}
+
+// Kubernetes closes its dialer's connections when a client certificate is rotated.
+func TestCallerClosesItsOwnSockets(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		stop := make(chan struct{})
+		defer close(stop)
+		f := newFixture(t, m, stallByPath(stop))
+		conns := make(chan net.Conn, 3)
+		f.tr.DialContext = new(net.Dialer).DialContext
+		wrapConns(f.tr, func(c net.Conn) net.Conn { conns <- c; return c })
+		get(t, f.client, f.url)
+		await(t, conns).Close()
+
+		res := send(t, f.client, newRequest(t, "GET", f.url+"/body", nil))
+		defer res.Body.Close()
+		readExactly(t, res.Body, "start")
+		go await(t, conns).Close()
+		_, err := io.ReadAll(res.Body)
+		assertErrorIs(t, err, net.ErrClosed)
+		assertEqual(t, "next response", get(t, f.client, f.url), "ok")
+	})
 }
