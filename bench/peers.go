@@ -1,0 +1,51 @@
+package main
+
+import (
+	"context"
+	"strings"
+
+	"github.com/sluice/sluice/internal/load"
+)
+
+const (
+	fasthttpName = "fasthttp"
+	socketName   = "bare socket"
+	h2loadName   = "h2load"
+)
+
+// A peer is one of the clients that are compared.
+type peer struct {
+	key   string // in -peers
+	name  string
+	suits func(workload) bool
+	round func(context.Context, *job) (load.Result, error)
+}
+
+var peers = []peer{
+	// With one caller DefaultTransport is the baseline; huge bodies are too slow to measure twice.
+	{"default", load.Default, func(w workload) bool { return !w.huge() }, transportRound(load.Default)},
+	{"baseline", load.Baseline, func(workload) bool { return true }, transportRound(load.Baseline)},
+	{"sluice", load.Sluice, func(workload) bool { return true }, transportRound(load.Sluice)},
+	{"fasthttp", fasthttpName, func(w workload) bool { return w.protocol != h2 && w.direct() }, fasthttpRound},
+	{"socket", socketName, func(w workload) bool { return w.protocol != h2 && w.simple() }, socketRound},
+	{"h2load", h2loadName, func(w workload) bool { return w.protocol == h2 && w.simple() }, h2loadRound},
+}
+
+func peerKeys() string {
+	var keys []string
+	for _, p := range peers {
+		keys = append(keys, p.key)
+	}
+	return strings.Join(keys, ",")
+}
+
+// direct reports whether w means anything without net/http's types, and has
+// bodies that a client may hold in memory.
+func (w workload) direct() bool {
+	return (w.via == clientDeadline || w.via == roundTrip) && !w.huge() && !w.newConns
+}
+
+// simple reports whether w also needs no pool, no decoding and no streaming.
+func (w workload) simple() bool {
+	return w.direct() && w.hosts == 0 && w.style == plain && w.upload < 64*kB
+}
