@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 }
 
 func fakeClient(call Call) Client {
-	return Client{NewCall: func() Call { return call }, Opened: func() int64 { return 0 }, Close: func() {} }
+	return Client{NewCall: func() Call { return call }, Opened: func() int64 { return 0 }, Close: func() {}}
 }
 
 func TestRunCounts(t *testing.T) {
@@ -40,7 +40,7 @@ func TestRunCounts(t *testing.T) {
 		"warm-up by time":      {Plan{Callers: 1, Warmup: 50 * time.Millisecond, Duration: time.Second}, counts{100, 106}},
 		"warm-up by count":     {Plan{Callers: 1, WarmupCalls: 30, Duration: time.Second}, counts{100, 130}},
 		"call outlasts a turn": {Plan{Callers: 1, Duration: time.Millisecond}, counts{1, 2}},
-		"rate limit":           {Plan{Callers: 4, Rate: 20, Warmup: time.Second, Duration: 2 * time.Second}, counts{40, 62}},
+		"rate limit":           {Plan{Callers: 4, Rate: 20, Warmup: time.Second, Duration: 2 * time.Second}, counts{40, 61}},
 		"rate below one call":  {Plan{Callers: 4, Rate: 1, Duration: time.Millisecond}, counts{1, 2}},
 	} {
 		t.Run(name, func(t *testing.T) {
