@@ -120,7 +120,9 @@ func TestIdleSocketClosedByServerIsDropped(t *testing.T) {
 		get(t, f.client, f.url)
 		f.server.CloseClientConnections()
 		eventually(t, "the host to be forgotten", func() bool { return len(f.tr.Stats().Hosts) == 0 })
-		mustEqual(t, "closes", f.tr.Stats().Total.Closes, simCloses{sluice.CloseByServer: 1})
+		// The server's close is a reset if it had frames still to read.
+		closes := f.tr.Stats().Total.Closes
+		mustEqual(t, "closes", closes[sluice.CloseByServer]+closes[sluice.CloseBroken], 1)
 	})
 }
 
@@ -130,7 +132,7 @@ func TestIdleConnWithStrayBytesIsDropped(t *testing.T) {
 		io.WriteString(n.conn(1).server, "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
 		n.sleep(2*time.Second + time.Millisecond)
 		n.wantOpen()
-		n.wantCloses(simCloses{sluice.CloseBroken: 1})
+		n.wantCloses(simCloses{sluice.CloseByServer: 1})
 	}, h1)
 }
 

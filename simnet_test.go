@@ -295,7 +295,9 @@ func (n *simNet) open() []int {
 
 // hangUp closes the server's end of a connection.
 func (n *simNet) hangUp(number int) {
-	n.conn(number).server.Close()
+	server := n.conn(number).server
+	server.SetWriteDeadline(time.Now()) // or a handler that sees the close could still answer
+	server.Close()
 	synctest.Wait()
 }
 

@@ -36,7 +36,7 @@ func (m *model) settle(t *rapid.T, failure error) {
 			}
 		}
 	}
-	m.waiting = slices.DeleteFunc(m.waiting, isReady)
+	m.waiting, m.settled = slices.DeleteFunc(m.waiting, isReady), time.Now()
 
 	for _, c := range m.conns {
 		m.checkConn(t, c)
@@ -79,7 +79,7 @@ func (m *model) answered(t *rapid.T, r *modelRequest, failure error) {
 func (m *model) granted(t *rapid.T, r *modelRequest, g Grant) {
 	c := g.Conn.Codec.(*modelConn)
 	// A dial's first request gets the connection whatever its state, and finds out by trying.
-	unfit := c.held >= c.limit || c.retired || m.config.SingleUse || exceeds(time.Since(c.opened), m.config.MaxLifetime)
+	unfit := c.held >= c.limit || c.retired || m.config.SingleUse || exceeds(m.settled.Sub(c.opened), m.config.MaxLifetime)
 	brandNew := c.grants == 0 && time.Since(c.opened) == 0
 	switch {
 	case c.host != r.host:

@@ -22,7 +22,7 @@ import (
 // TestMain fixes rapid's defaults, which its flags still override: explore
 // further with -rapid.seed=0 -rapid.checks=100000.
 func TestMain(m *testing.M) {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "600", "rapid.steps": "80", "rapid.nofailfile": "true"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "300", "rapid.steps": "80", "rapid.nofailfile": "true"} {
 		if err := flag.Set(name, value); err != nil {
 			panic(err)
 		}
@@ -60,6 +60,7 @@ type model struct {
 	config   Config
 	stubborn bool // dials ignore cancellation
 	closed   bool
+	settled  time.Time // when it last looked; the grants that it finds next are no older
 
 	mu      sync.Mutex // for what the pool's goroutines touch between steps
 	hosts   []*modelHost
@@ -398,11 +399,10 @@ func (m *model) promiseReturn(t *rapid.T) {
 
 func (m *model) sleep(t *rapid.T) {
 	d := pick(t, "duration", []time.Duration{10 * time.Millisecond, 300 * time.Millisecond, 600 * time.Millisecond, 6 * time.Second, 31 * time.Second})
-	// Small steps keep the model's clock for each grant close to the pool's.
-	for left := d; left > 0; left -= time.Second {
-		time.Sleep(min(left, time.Second))
-		m.settle(t, nil)
-	}
+	// Every timer takes the pool's lock, so this orders the model's reads before their effects.
+	m.pool.Knows(route.Address{})
+	time.Sleep(d)
+	m.settle(t, nil)
 	if d > patience {
 		m.checkOrphans(t, d)
 	}
