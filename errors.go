@@ -26,10 +26,11 @@ var (
 // that uses it, proves that no server processed the request. If so, any request
 // is safe to send again. False means only that there is no proof.
 func Unsent(err error) bool {
+	if marked, ok := errors.AsType[*allocation.MarkedError](err); ok {
+		return marked.Unsent
+	}
 	for ; err != nil; err = errors.Unwrap(err) {
 		switch e := err.(type) {
-		case *allocation.MarkedError:
-			return e.Unsent
 		case *net.OpError:
 			return e.Op == "dial" || e.Op == "proxyconnect" || e.Op == "socks connect"
 		case *net.DNSError, *tls.CertificateVerificationError:
@@ -50,6 +51,20 @@ func mark(req *http.Request, err error, mayHaveRun bool) error {
 	unsent := !mayHaveRun && req.Response == nil
 	if Unsent(err) == unsent || unsent && comparedByCallers(req.Context(), err) {
 		return err
+	}
+	// Callers assert these types, so the mark goes inside a copy.
+	switch e := err.(type) {
+	case *net.OpError:
+		marked := *e
+		marked.Err = &allocation.MarkedError{Err: e.Err, Unsent: unsent}
+		return &marked
+	case *tls.CertificateVerificationError:
+		marked := *e
+		marked.Err = &allocation.MarkedError{Err: e.Err, Unsent: unsent}
+		return &marked
+	case tls.RecordHeaderError:
+		e.Conn = nil
+		return e
 	}
 	return &allocation.MarkedError{Err: err, Unsent: unsent}
 }

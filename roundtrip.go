@@ -25,8 +25,10 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	if protocols := t.registered.Load(); protocols != nil && (*protocols)[req.URL.Scheme] != nil {
 		resp, rewound, err := offer((*protocols)[req.URL.Scheme], req)
-		if err != http.ErrSkipAltProtocol {
-			return resp, err
+		if err == nil {
+			return resp, nil
+		} else if err != http.ErrSkipAltProtocol {
+			return resp, mark(req, err, !Unsent(err))
 		}
 		body = rewound
 	}

@@ -236,7 +236,10 @@ func (s *settings) complete(head *codec.Request, target *route.Target) error {
 		if head.Authority == "" {
 			return codec.ErrInvalidHost
 		}
-		head.ViaProxy, head.ProxyAuth = true, target.ProxyAuth()
+		head.ViaProxy = true
+		if !slices.ContainsFunc(head.Fields, func(f codec.Field) bool { return codec.Is(f.Name, "Proxy-Authorization") }) {
+			head.ProxyAuth = target.ProxyAuth()
+		}
 	}
 	return nil
 }

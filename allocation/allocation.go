@@ -212,21 +212,34 @@ func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
 		// An HTTP/1 connection that stays open is owed the body that the head announced.
 		succeeded := resp.StatusCode < 300
 		closing := a.conn.Link.HTTP2 || resp.Close || a.closeAfter
+		a.call.mu.Lock()
 		a.uploadOutlives, a.uploadUnwanted = succeeded && a.conn.Link.HTTP2, !succeeded && closing
+		a.call.mu.Unlock()
 		a.upload.proceed(a.uploadOutlives || !closing)
 	}
 	return nil
 }
 
 func (a *StreamAllocation) failedToOpen(report Report) Report {
-	if _, report.Final = errors.AsType[h2.RequestError](report.Err); !report.Final {
-		if refusal, ok := errors.AsType[h2.RefusedError](report.Err); ok {
-			report.Progress = refusal.Progress
-		}
+	_, report.Final = errors.AsType[h2.RequestError](report.Err)
+	if refusal, ok := errors.AsType[h2.RefusedError](report.Err); ok {
+		report.Progress = refusal.Progress
+	}
+	if !a.conn.Link.HTTP2 {
 		a.conn.Retire(closeReason(report.Err))
 	}
+	a.blameRoute(report)
 	a.call.engine.Pool.Release(a.conn, 0)
 	return report
+}
+
+// blameRoute has a host whose new connection died reached another way.
+func (a *StreamAllocation) blameRoute(report Report) {
+	lost := report.Progress == codec.Unsent || report.Progress == codec.Unanswered
+	if lost && !report.Final && !report.Pooled && report.HasAlternative {
+		a.call.engine.config.Dialer.Blame(a.conn.Link)
+		a.conn.Distrust()
+	}
 }
 
 func (a *StreamAllocation) failedInFlight(report Report) Report {
@@ -234,12 +247,8 @@ func (a *StreamAllocation) failedInFlight(report Report) Report {
 		report.Err, report.Final, report.Progress = a.failure(), true, codec.Unanswered
 		return report
 	}
-	// A host whose new connections die at birth had better be reached another way.
 	report.Progress = a.stream.Progress()
-	if lost := report.Progress == codec.Unsent || report.Progress == codec.Unanswered; lost && !report.Pooled && report.HasAlternative {
-		a.call.engine.config.Dialer.Blame(a.conn.Link)
-		a.conn.Distrust()
-	}
+	a.blameRoute(report)
 	if cause := a.call.cancellation(); cause != nil {
 		report.Err, report.Final = cause, true
 	}

@@ -180,8 +180,9 @@ func (b *body) Close() error {
 		return nil
 	}
 	defer b.mu.Unlock()
-	if b.err == io.EOF && a.uploadOutlives && !isClosed(a.upload.done) {
-		go a.endUpload()
+	// After Close the caller may reuse what it was uploading.
+	if a.upload != nil && !a.upload.endsWithin(closeGrace) {
+		a.fail(errUploadStopped, pool.Aborted)
 	}
 	if b.err == nil {
 		b.setEnded(codec.ErrBodyClosed)

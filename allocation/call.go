@@ -47,7 +47,7 @@ func (e *Engine) Begin(req *http.Request, body io.ReadCloser, head *codec.Reques
 	c := &Call{engine: e, req: req, ctx: ctx, cancel: cancelChannel(req), trace: httptrace.ContextClientTrace(ctx)}
 	c.inBubble = now == now.Round(0) // only a bubble's clock has no monotonic reading
 	if cause := c.cancellation(); cause != nil {
-		return nil, cause
+		return nil, c.settleTimeout(cause)
 	}
 	if err := c.takeBody(body, head); err != nil {
 		return nil, err

@@ -42,8 +42,12 @@ func decodeIfEncoded(resp *http.Response, raw *body, decoders []Decoder) {
 	if len(codings) != 1 {
 		return
 	}
+	coding := codings[0]
+	if strings.EqualFold(coding, "x-gzip") { // RFC 9110, section 8.4.1.3
+		coding = Gzip.Encoding
+	}
 	for i := range decoders {
-		if strings.EqualFold(codings[0], decoders[i].Encoding) {
+		if strings.EqualFold(coding, decoders[i].Encoding) {
 			delete(resp.Header, "Content-Encoding")
 			delete(resp.Header, "Content-Length")
 			resp.Body, resp.ContentLength, resp.Uncompressed = &decodedBody{raw: raw, decoder: &decoders[i]}, -1, true

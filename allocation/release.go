@@ -11,8 +11,13 @@ import (
 	"github.com/sluice/sluice/pool"
 )
 
-// uploadGrace is how long an upload gets to end once nothing else is left.
-const uploadGrace = 50 * time.Millisecond
+const (
+	// uploadGrace is how long an upload gets to end once nothing else is left.
+	uploadGrace = 50 * time.Millisecond
+	// closeGrace is how long closing the response waits for an upload that may
+	// have written its last byte already.
+	closeGrace = 5 * time.Millisecond
+)
 
 var errUploadStopped = errors.New("sluice: the response ended before the request body did")
 
@@ -140,14 +145,14 @@ const (
 	drainHope = 5 * time.Millisecond
 )
 
-// abandon ends a response that was closed with rest unread. It does not block:
-// what can save the connection happens in the background.
+// abandon ends a response that was closed with rest unread, once its upload is
+// over. What can save the connection happens in the background.
 func (a *StreamAllocation) abandon(rest codec.Rest) {
-	switch uploading := a.upload != nil && !isClosed(a.upload.done); {
-	case rest == codec.RestNone && !uploading:
+	switch {
+	case rest == codec.RestNone:
 		a.release()
 		return
-	case rest == codec.RestAbandon || uploading && a.uploadUnwanted:
+	case rest == codec.RestAbandon || a.failure() != nil:
 		a.fail(codec.ErrBodyClosed, pool.Aborted)
 		return
 	}
@@ -171,12 +176,9 @@ func (a *StreamAllocation) drain() {
 	for total := 0; total <= codec.MaxDrain && err == nil; total += len(piece) {
 		piece, err = a.stream.Next()
 	}
-	switch {
-	case err != io.EOF:
-		giveUp()
-	case a.upload != nil:
-		a.endUpload()
-	default:
+	if err == io.EOF {
 		a.release()
+	} else {
+		giveUp()
 	}
 }

@@ -88,7 +88,8 @@ func (c *Call) takeBody(body io.ReadCloser, head *codec.Request) error {
 			return err
 		}
 		if memory, size = inMemory(again); memory == nil {
-			again.Close()
+			c.source = &source{body: again}
+			return nil
 		}
 	}
 	if head.Length != int64(size) {

@@ -87,11 +87,14 @@ func (u *upload) run() {
 	if u.writeErr = a.stream.WriteHead(); u.writeErr == nil && u.awaitVerdict() {
 		err = u.send()
 	}
-	if err != nil {
-		// The server must not take what it has for the whole.
-		a.fail(err, pool.Aborted)
-	} else {
+	c.mu.Lock()
+	// A reset would cut off the response that says why the server refused the upload.
+	harmless := a.uploadUnwanted && a.conn.Link.HTTP2
+	c.mu.Unlock()
+	if err == nil {
 		err = u.writeErr
+	} else if !harmless {
+		a.fail(err, pool.Aborted) // or the server would wait for the rest
 	}
 
 	c.mu.Lock()
@@ -229,8 +232,14 @@ func (u *upload) sendFile() (handled bool, err error) {
 	}
 	var sent int64
 	switch sent, handled, u.writeErr = sender.SendFile(file, u.length); {
-	case !handled || u.writeErr != nil:
-		return handled, nil
+	case !handled:
+		return false, nil
+	case u.writeErr != nil:
+		// The error does not say which side it came from, but the file can be asked.
+		if _, err := file.Read(make([]byte, 1)); err != io.EOF {
+			return true, err
+		}
+		return true, nil
 	case sent != u.length:
 		return true, codec.BodyLengthError(u.length, sent)
 	}
@@ -241,7 +250,7 @@ func (u *upload) sendStream() error {
 	limit := u.a.call.engine.config.WriteBufferSize
 	size := min(limit, firstReadSize)
 	if u.length > 0 {
-		size = int(min(int64(limit), u.length+1))
+		size = int(min(int64(limit)-1, u.length)) + 1
 	}
 	buf := buffer.Get(size)
 	defer func() { buf.Free() }()

@@ -164,6 +164,7 @@ func (r *Request) setTarget(req *http.Request) (err error) {
 	switch {
 	case r.Method == http.MethodConnect && u.Path == "":
 		if r.Path = u.Opaque; r.Path == "" {
+			r.Authority = withPort(r.Authority, u.Scheme)
 			r.Path = r.Authority
 		}
 	case u.Opaque != "":
@@ -182,6 +183,17 @@ func (r *Request) setTarget(req *http.Request) (err error) {
 	}
 	r.Query, err = cleanTarget(r.Query)
 	return err
+}
+
+// withPort is for CONNECT, whose target has no default port (RFC 9110, section 9.3.6).
+func withPort(host, scheme string) string {
+	switch {
+	case host == "" || strings.LastIndexByte(host, ':') > strings.LastIndexByte(host, ']'):
+		return host
+	case scheme == "https":
+		return host + ":443"
+	}
+	return host + ":80"
 }
 
 // ErrInvalidHost is for a host that cannot be sent where one is required.

@@ -40,6 +40,9 @@ type Conn struct {
 	// promise is set while waiters count on the connection: it is about to
 	// learn its stream limit, or to be released.
 	promise *time.Timer
+	// overstay frees the slot of a connection that drains for long.
+	overstay  *time.Timer
+	slotFreed bool
 
 	inHost, idleInLane, idleInPool node[Conn]
 }
@@ -208,13 +211,25 @@ func (p *Pool) retire(c *Conn, why Reason) {
 	}
 	if c.streams == 0 {
 		p.doom(c)
+	} else if c.Link.HTTP2 && c.reason != ByClient && p.config.MaxConnsPerHost > 0 {
+		// A stream may last for hours, and must not keep the host's requests waiting that long.
+		c.overstay = time.AfterFunc(patience, func() { c.update(c.freeSlot) })
+	}
+}
+
+func (c *Conn) freeSlot() {
+	if !c.slotFreed {
+		c.slotFreed = true
+		c.host.slots--
 	}
 }
 
 // doom has a draining connection closed at the unlock.
 func (p *Pool) doom(c *Conn) {
 	if c.state == draining {
-		c.state = closed
+		if c.state = closed; c.overstay != nil {
+			c.overstay.Stop()
+		}
 		c.host.conns.remove(&c.inHost)
 		c.host.counts.countClose(c.reason, 1)
 		p.doomed = append(p.doomed, c)

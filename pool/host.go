@@ -110,7 +110,7 @@ func (p *Pool) dispatch(h *host, now time.Time) {
 	if h.waiting() > 0 && len(h.lanes) > 0 {
 		p.serveWaiters(h, now)
 	}
-	if h.slots == 0 && h.waiting() == 0 && p.hosts[h.target.Address] == h {
+	if h.slots == 0 && h.conns.len == 0 && h.waiting() == 0 && p.hosts[h.target.Address] == h {
 		if h.cancelLookup != nil {
 			h.cancelLookup()
 		}

@@ -237,7 +237,7 @@ func (p *Pool) unlock() {
 		now := time.Now()
 		p.mu.Lock()
 		for _, c := range doomed {
-			c.host.slots--
+			c.freeSlot()
 			p.dispatch(c.host, now)
 		}
 	}

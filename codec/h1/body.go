@@ -2,11 +2,14 @@ package h1
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strconv"
 	"strings"
+	"syscall"
+	"time"
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
@@ -123,10 +126,19 @@ func (s *stream) Skip() codec.Rest {
 
 // bodyError interprets the wire's error in the middle of body data.
 func (s *stream) bodyError(err error) error {
-	if err == io.EOF && s.framing == untilClose {
-		return s.end()
+	if err != io.EOF || s.framing != untilClose {
+		return unexpectedEOF(err)
 	}
-	return unexpectedEOF(err)
+	// The kernel reports a reset once. If the upload got it, this read saw only an end.
+	for range 10 {
+		if s.writing.Load() {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	if writeErr := s.writeErr.Load(); writeErr != nil && errors.Is(*writeErr, syscall.ECONNRESET) {
+		return *writeErr
+	}
+	return s.end()
 }
 
 // end notes what followed the response, gives up the buffer and returns io.EOF.

@@ -13,12 +13,12 @@ import (
 	"github.com/sluice/sluice/codec/buffer"
 )
 
-// A request up to this size is written by the goroutine that reads the
-// response, because the write will not block: a socket's buffers take it,
-// and a server with an unbuffered connection reads as much at once.
+// A small request is written by the goroutine that reads the response, so the
+// write must not block. Any peer reads alwaysInline bytes at once; more has to
+// fit in the socket's send buffer.
 const (
-	maxInlineSocket = 40 << 10
-	maxInlineOther  = 4 << 10
+	alwaysInline = 4 << 10
+	maxInline    = 64 << 10
 )
 
 // newStream encodes req's head, and its payload if the two can go together.
@@ -31,15 +31,12 @@ func newStream(c *Conn, req *codec.Request) (s *stream, uploading bool) {
 	if req.Trace != nil {
 		s.firstByte = req.Trace.GotFirstResponseByte
 	}
-	s.out = buffer.Get(2<<10 + len(req.Payload))
+	s.out = buffer.Get(2<<10 + min(len(req.Payload), maxInline))
 	s.out.B = appendHead(s.out.B, req, s.chunkedOut)
 
-	limit := maxInlineOther
-	if c.wire.Socket.IsRaw() {
-		limit = maxInlineSocket
-	}
 	whole := !req.HasBody || req.Payload != nil && !s.chunkedOut
-	if s.inline = whole && len(s.out.B)+len(req.Payload) <= limit; s.inline {
+	size := len(s.out.B) + len(req.Payload)
+	if s.inline = whole && (size <= alwaysInline || size <= maxInline && size <= c.wire.Socket.SendCapacity()); s.inline {
 		s.out.B = append(s.out.B, req.Payload...)
 	}
 	return s, !s.inline
@@ -94,7 +91,9 @@ func appendHead(b []byte, req *codec.Request, chunked bool) []byte {
 	}
 	w.add("Host", req.Authority)
 	w.addIfSet("User-Agent", req.Agent("Go-http-client/1.1"))
-	if req.Close && !req.SaysClose {
+	// The server must not read a body with no framing as another request.
+	unframed := req.Length < 0 && !chunked && req.Method != http.MethodConnect
+	if (req.Close || unframed) && !req.SaysClose {
 		w.add("Connection", "close")
 	}
 	switch {
@@ -137,6 +136,8 @@ func (s *stream) write(p []byte) error {
 	if len(p) == 0 {
 		return nil
 	}
+	s.writing.Store(true)
+	defer s.writing.Store(false)
 	_, err := s.conn.wire.Write(p)
 	if err != nil {
 		s.failWrite(err)
@@ -180,6 +181,8 @@ func (s *stream) SendFile(f *os.File, n int64) (sent int64, handled bool, err er
 	if !ok || s.chunkedOut {
 		return 0, false, nil
 	}
+	s.writing.Store(true)
+	defer s.writing.Store(false)
 	if sent, err = direct.ReadFrom(io.LimitReader(f, n)); err != nil {
 		s.failWrite(err)
 	}

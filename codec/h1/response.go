@@ -246,10 +246,12 @@ func (s *stream) chooseFraming(resp *http.Response, header *codec.HeaderBuilder)
 	if err != nil {
 		return err
 	}
+	// Without a body, the header only says how one would have been sent.
 	chunked, err := takeChunked(resp, header)
-	if err != nil {
+	if err != nil && !s.isHead && resp.StatusCode != http.StatusNotModified {
 		return err
 	}
+	err = nil
 	s.readConnectionHeaders(resp, header)
 	// RFC 7234, section 5.4, as net/http applies it.
 	if pragma := header.Get("Pragma"); pragma != nil && pragma[0] == "no-cache" && header.Get("Cache-Control") == nil {

@@ -22,6 +22,7 @@ type stream struct {
 	checkFirst bool           // and may go only if the connection proves quiet
 	chunkedOut bool
 	wrote      atomic.Bool
+	writing    atomic.Bool // a piece of the body is being written
 	writeErr   atomic.Pointer[error]
 
 	// The response side.

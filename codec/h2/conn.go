@@ -76,9 +76,9 @@ type Conn struct {
 	owner  Owner
 	born   time.Time // the other times are offsets from it
 
-	reads      atomic.Uint64 // reads from the wire that returned data
-	lastRead   atomic.Int64
-	writerDone chan struct{}
+	signsOfLife atomic.Uint64 // reads that returned data, and blocked writes that ended
+	lastRead    atomic.Int64
+	writerDone  chan struct{}
 
 	// mu guards the fields below, and those of every stream.
 	mu       sync.Mutex
@@ -93,11 +93,13 @@ type Conn struct {
 	health   health
 	flood    floodMeter
 
-	peerFrameSize int
-	peerHeadLimit uint32
-	peerWindow    int64 // the send window that new streams start with
-	sendWindow    int64
-	inflow        connInflow
+	peerStreamLimit int
+	peerFrameSize   int
+	peerHeadLimit   uint32
+	peerWindow      int64 // the send window that new streams start with
+	sendWindow      int64
+	updatesOwed     int64 // WINDOW_UPDATE frames that the data sent can account for
+	inflow          connInflow
 
 	framer        *http2.Framer  // writes into out
 	encoder       *encoder       // of header blocks
@@ -125,7 +127,7 @@ func NewConn(wire *socket.Wire, config *Config, owner Owner) (*Conn, error) {
 		wire: wire, config: config, owner: owner, born: time.Now(),
 		writerDone: make(chan struct{}),
 		streams:    map[uint32]*stream{}, nextID: 1,
-		peerFrameSize: initialFrameSize, peerHeadLimit: math.MaxUint32,
+		peerStreamLimit: MaxStreams, peerFrameSize: initialFrameSize, peerHeadLimit: math.MaxUint32,
 		peerWindow: initialWindow, sendWindow: initialWindow,
 		inflow:  newConnInflow(config),
 		encoder: newEncoder(config.EncoderTableSize),

@@ -3,10 +3,18 @@ package h2
 import (
 	"errors"
 	"math"
+	"time"
 
 	"golang.org/x/net/http2"
 
 	"github.com/sluice/sluice/codec"
+)
+
+const (
+	// maxRefusals in a row make a connection not worth another stream.
+	maxRefusals = 2
+	// minRefuserAge keeps a server that refuses everything from paying a handshake for each request too.
+	minRefuserAge = 40 * time.Millisecond
 )
 
 var errWindowOverflow = errors.New("flow-control window over 2^31-1")
@@ -20,8 +28,8 @@ func (r *reader) onSettings(f *http2.SettingsFrame) error {
 	}
 	err := r.onControl(func() error {
 		if f.IsAck() {
-			if c.health.rtt == 0 {
-				c.health.rtt = c.clock()
+			if !r.gotAck {
+				r.gotAck, c.health.rtt, r.decoder.allowedSize = true, c.clock(), c.config.DecoderTableSize
 			}
 			return nil
 		}
@@ -39,6 +47,7 @@ func (r *reader) onSettings(f *http2.SettingsFrame) error {
 				}
 			case http2.SettingMaxConcurrentStreams:
 				streamLimit = int(min(s.Val, MaxStreams))
+				c.peerStreamLimit = streamLimit
 			case http2.SettingMaxFrameSize:
 				c.peerFrameSize = int(min(s.Val, maxChunkSize))
 			case http2.SettingMaxHeaderListSize:
@@ -77,7 +86,14 @@ func (c *Conn) setPeerWindowLocked(window int64) error {
 	return nil
 }
 
-func (c *Conn) onWindowUpdateLocked(f *http2.WindowUpdateFrame) error {
+func (c *Conn) onWindowUpdate(f *http2.WindowUpdateFrame) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.updatesOwed > 0 {
+		c.updatesOwed--
+	} else if err := c.countIdleFrameLocked(); err != nil {
+		return err
+	}
 	c.canUpload.Broadcast()
 	if f.StreamID == 0 {
 		if c.sendWindow += int64(f.Increment); c.sendWindow > math.MaxInt32 {
@@ -110,7 +126,7 @@ func (c *Conn) onResetLocked(f *http2.RSTStreamFrame) error {
 	// A refusal proves nothing once the server has begun to answer.
 	if f.ErrCode == http2.ErrCodeRefusedStream && s.progress != codec.Answered {
 		s.progress = codec.Refused
-		if c.refusals++; c.refusals >= maxRefusals {
+		if c.refusals++; c.refusals >= maxRefusals && c.clock() >= minRefuserAge {
 			c.stopLocked(PeerClosing)
 		}
 	} else {

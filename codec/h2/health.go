@@ -14,10 +14,8 @@ const (
 	minSilence = 20 * time.Millisecond
 	// minSuspectAfter is the least wait for an answer before new requests go elsewhere.
 	minSuspectAfter = 500 * time.Millisecond
-	// gRPC servers hang up on the fourth ping that follows no response, so
-	// further ones are sent only at pingSpacing.
-	freePings   = 3
-	pingSpacing = 30 * time.Second
+	// freePings is how many pings in a row, with no response between, a gRPC server tolerates.
+	freePings = 3
 	// settingsTimeout bounds the wait of requests for a new connection's stream limit.
 	settingsTimeout = 15 * time.Second
 )
@@ -29,7 +27,7 @@ type health struct {
 	rtt time.Duration // zero until the server acknowledges our settings
 
 	pinged      bool
-	readsAtPing uint64 // the ping is unanswered while Conn.reads equals this
+	signsAtPing uint64 // the ping is unanswered while Conn.signsOfLife equals this
 	pingedAt    time.Duration
 	pings       int // since the last response
 
@@ -67,18 +65,14 @@ func (c *Conn) pingIfSilent() {
 	now := c.clock()
 	wait := c.config.PingInterval - c.silence(now)
 	if wait <= 0 {
-		c.pingLocked(now)
+		c.pingLocked(now, true)
 		wait = c.config.PingInterval
 	}
 	c.health.periodic.Reset(wait)
 }
 
 // doubtLocked pings a connection whose silence has become suspicious.
-func (c *Conn) doubtLocked(now time.Duration) {
-	if c.health.pings < freePings || now-c.health.pingedAt >= pingSpacing {
-		c.pingLocked(now)
-	}
-}
+func (c *Conn) doubtLocked(now time.Duration) { c.pingLocked(now, c.health.pings < freePings) }
 
 // doubtIfSilentLocked is for a stream, opened at the given time, that its caller gave up.
 func (c *Conn) doubtIfSilentLocked(opened time.Duration) {
@@ -88,18 +82,23 @@ func (c *Conn) doubtIfSilentLocked(opened time.Duration) {
 }
 
 func (c *Conn) pingUnansweredLocked() bool {
-	return c.health.pinged && c.reads.Load() == c.health.readsAtPing
+	return c.health.pinged && c.signsOfLife.Load() == c.health.signsAtPing
 }
 
 // pingLocked sends a ping, unless one is out. Any bytes count as its answer.
-func (c *Conn) pingLocked(now time.Duration) {
+// Where a PING frame is not welcome, empty SETTINGS get an answer as surely.
+func (c *Conn) pingLocked(now time.Duration, welcome bool) {
 	if c.err != nil || c.pingUnansweredLocked() {
 		return
 	}
 	h := &c.health
-	h.pinged, h.readsAtPing, h.pingedAt = true, c.reads.Load(), now
-	h.pings++
-	c.framer.WritePing(false, [8]byte{})
+	h.pinged, h.signsAtPing, h.pingedAt = true, c.signsOfLife.Load(), now
+	if welcome {
+		h.pings++
+		c.framer.WritePing(false, [8]byte{})
+	} else {
+		c.framer.WriteSettings()
+	}
 	if h.answer == nil {
 		h.answer = time.AfterFunc(c.suspectAfterLocked(), c.checkPing)
 	} else {

@@ -16,6 +16,10 @@ const (
 	// wideStarts is how many streams start wide after a large response, since
 	// growing on demand costs a round trip.
 	wideStarts = 64
+	// fastEnough is a time for half a window that earns the first step up on any path.
+	fastEnough = 100 * time.Millisecond
+	// tooSlow is a time for half a window after which a stream starts to give back what it borrowed.
+	tooSlow = 2 * time.Second
 )
 
 // connInflow is a connection's receive window.
@@ -76,7 +80,7 @@ func (s *stream) openWindowLocked() {
 	s.inflow = streamInflow{size: shared.streamWindow, available: shared.streamWindow, since: s.opened}
 	if shared.wideStarts > 0 && shared.lent+wideWindow <= sharedBudget/2 {
 		shared.wideStarts--
-		s.widenLocked(wideWindow)
+		s.resizeLocked(wideWindow)
 		s.updateWindowLocked()
 	}
 }
@@ -90,7 +94,10 @@ func (s *stream) consumeLocked(n int) {
 	f := &s.inflow
 	f.consumed += n
 	f.flowed += n
-	if !s.receiving() || f.consumed < f.size/4 {
+	if borrowed := f.size - s.conn.inflow.streamWindow; borrowed > 0 && s.conn.clock()-f.since > tooSlow {
+		s.resizeLocked(f.size - min(borrowed, f.consumed))
+	}
+	if !s.receiving() || f.consumed == 0 || f.consumed < f.size/4 {
 		return
 	}
 	if s.conn.inflow.grows && f.flowed >= f.size/2 {
@@ -104,16 +111,17 @@ func (s *stream) consumeLocked(n int) {
 func (s *stream) growLocked() {
 	f, now := &s.inflow, s.conn.clock()
 	switch {
-	case f.size < wideWindow && (f.starved || s.unread < f.size/2):
-		s.widenLocked(wideWindow)
+	case f.size < wideWindow && (f.starved || s.unread < f.size/2) && now-f.since < max(8*s.conn.health.rtt, fastEnough):
+		s.resizeLocked(wideWindow)
 	case f.starved && now-f.since < 3*s.conn.health.rtt:
-		s.widenLocked(min(4*f.size, maxWindow))
+		s.resizeLocked(min(4*f.size, maxWindow))
 	}
 	f.since, f.flowed, f.starved = now, 0, false
 }
 
-// widenLocked borrows what the budget allows towards a window of the given size.
-func (s *stream) widenLocked(size int) {
+// resizeLocked borrows what the budget allows towards a window of the given
+// size, or repays it out of what has been consumed.
+func (s *stream) resizeLocked(size int) {
 	shared, f := &s.conn.inflow, &s.inflow
 	more := min(size-f.size, sharedBudget-shared.lent)
 	shared.lent += more

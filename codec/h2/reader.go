@@ -17,8 +17,8 @@ const (
 	maxIdleFrames         = 10_000 // in a row, within floodWindow
 	floodWindow           = 10 * time.Second
 	maxQueuedReplies      = 10_000
-	// maxRefusals in a row make a connection not worth another stream.
-	maxRefusals = 2
+	// bytesPerUpdate is the least data that a server is expected to return window for at a time.
+	bytesPerUpdate = 128
 )
 
 func floodError(what string, limit int) error {
@@ -53,6 +53,7 @@ type reader struct {
 	decoder     *decoder
 	fields      []field
 	gotSettings bool
+	gotAck      bool // of our settings
 }
 
 func newReader(c *Conn) *reader {
@@ -69,7 +70,7 @@ func (r *reader) Read(p []byte) (int, error) {
 	n, err := r.conn.wire.Read(p)
 	if n > 0 {
 		r.conn.lastRead.Store(int64(r.conn.clock()))
-		r.conn.reads.Add(1)
+		r.conn.signsOfLife.Add(1)
 	}
 	return n, err
 }
@@ -109,6 +110,9 @@ func (r *reader) readFrame() error {
 		return r.onBlock(h, block)
 	}
 
+	if tooShort(h) {
+		return connError{http2.ErrCodeFrameSize, errors.New("frame too short for its flags")}
+	}
 	frame, err := r.framer.ReadFrameForHeader(h)
 	if fault, ok := err.(http2.StreamError); ok {
 		if h.Type == http2.FrameHeaders {
@@ -134,13 +138,25 @@ func (r *reader) readFrame() error {
 		}
 		return r.onControl(func() error { return r.conn.onGoAwayLocked(f) })
 	case *http2.WindowUpdateFrame:
-		return r.onControl(func() error { return r.conn.onWindowUpdateLocked(f) })
+		return r.conn.onWindowUpdate(f)
 	case *http2.PingFrame:
 		return r.onControl(func() error { return r.conn.onPingLocked(f) })
 	case *http2.PushPromiseFrame:
 		return protocolError("PUSH_PROMISE, though push is disabled")
 	}
 	return r.onControl(func() error { return nil })
+}
+
+// tooShort finds the frames that the framer would report as a lost connection.
+func tooShort(h http2.FrameHeader) bool {
+	var need uint32
+	if (h.Type == http2.FrameData || h.Type == http2.FrameHeaders) && h.Flags.Has(http2.FlagDataPadded) {
+		need = 1
+	}
+	if h.Type == http2.FrameHeaders && h.Flags.Has(http2.FlagHeadersPriority) {
+		need += 5
+	}
+	return h.Length < need
 }
 
 // onControl counts a frame that carries no response and handles it under the lock.

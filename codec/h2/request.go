@@ -29,6 +29,9 @@ func (e RequestError) Unwrap() error { return e.error }
 var (
 	errHeadOverLimit = RequestError{errors.New("http2: request header list larger than the server's advertised limit")}
 	errNoStreamIDs   = errors.New("http2: connection has used all its stream IDs")
+	errNotReading    = errors.New("http2: server has stopped reading requests")
+	// The owner learns of a new limit a moment after it takes effect.
+	errStreamLimit = RefusedError{errors.New("http2: server allows no more streams"), codec.Refused}
 )
 
 // Open implements [codec.Conn].
@@ -49,19 +52,19 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 		c.unlockAndReport()
 		return nil, false, err
 	}
+	if c.silence(s.opened) >= longSilence {
+		c.doubtLocked(s.opened) // ahead of the request, which may be long
+	}
 	s.id, s.batch, s.sendWindow = c.nextID, c.batchesTaken+1, c.peerWindow
 	c.nextID += 2
 	c.streams[s.id] = s
 	c.held++
 	s.sentEnd = !req.HasBody
 	c.writeBlockLocked(s.id, fields, s.sentEnd)
-	if n := len(req.Payload); n > 0 && req.Trailers == "" && int64(n) <= min(s.sendWindow, c.sendWindow) && c.queuedLocked() < maxQueuedData {
+	if n := len(req.Payload); n > 0 && req.Trailers == "" && n <= min(maxChunkSize, s.roomLocked()) {
 		s.writeDataLocked(req.Payload, true)
 	}
 	s.openWindowLocked()
-	if c.silence(s.opened) >= longSilence {
-		c.doubtLocked(s.opened)
-	}
 	uploading := !s.sentEnd
 	c.mu.Unlock()
 
@@ -73,7 +76,7 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 	return s, uploading, nil
 }
 
-// A RefusedError says that a connection on its way out did not take a request.
+// A RefusedError says that a connection did not take a request.
 type RefusedError struct {
 	error
 	Progress codec.Progress
@@ -98,6 +101,11 @@ func (c *Conn) admitLocked(fields []pair) error {
 	case c.nextID > math.MaxInt32:
 		c.stopLocked(PeerClosing)
 		return errNoStreamIDs
+	case c.queuedLocked() > maxQueued:
+		c.stopLocked(Unresponsive)
+		return errNotReading
+	case len(c.streams) >= c.peerStreamLimit:
+		return errStreamLimit
 	}
 	return c.checkSizeLocked(fields)
 }
@@ -189,12 +197,18 @@ func (c *Conn) writeBlockLocked(id uint32, fields []pair, endStream bool) {
 	}
 }
 
-// writeDataLocked queues data, for which both windows have room.
+// roomLocked returns how much data the windows and the writer can take.
+func (s *stream) roomLocked() int {
+	return int(max(0, min(s.sendWindow, s.conn.sendWindow, int64(maxQueuedData-s.conn.queuedLocked()))))
+}
+
+// writeDataLocked queues data for which there is room.
 func (s *stream) writeDataLocked(data []byte, endStream bool) {
 	c := s.conn
 	s.sendWindow -= int64(len(data))
 	c.sendWindow -= int64(len(data))
 	c.flood = floodMeter{}
+	c.updatesOwed += 2 + int64(len(data))/bytesPerUpdate
 	for ; len(data) > c.peerFrameSize; data = data[c.peerFrameSize:] {
 		c.framer.WriteData(s.id, false, data[:c.peerFrameSize])
 	}
@@ -242,7 +256,7 @@ func (s *stream) write(p []byte, endStream bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(p) > 0 || endStream && !s.sentEnd {
-		n := int(max(0, min(int64(len(p)), s.sendWindow, c.sendWindow, int64(maxQueuedData-c.queuedLocked()))))
+		n := min(len(p), s.roomLocked())
 		switch {
 		case s.closed:
 			return s.err

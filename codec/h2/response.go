@@ -34,7 +34,7 @@ func buildHead(fields []field) (h head, err error) {
 			return h, codec.Malformed("invalid or misplaced header name " + codec.Excerpt(f.name.text))
 		case f.value.invalid:
 			return h, codec.Malformed("control character in the value of " + codec.Excerpt(f.name.text))
-		default:
+		case f.name.text != "Transfer-Encoding": // which means nothing here, and would mislead a proxy
 			header.Add(f.name.text, f.value.text)
 		}
 	}

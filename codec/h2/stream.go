@@ -213,6 +213,8 @@ func (s *stream) endErrorLocked() error {
 		return nil
 	case s.gotEnd:
 		return io.EOF
+	case s.err == io.EOF: // from a write, or a context's cause
+		return io.ErrUnexpectedEOF
 	}
 	return s.err
 }

@@ -15,6 +15,10 @@ const (
 	tlsRecordSize = 16 << 10
 	// maxQueuedData is the size of batch at which uploads wait for the writer.
 	maxQueuedData = 240 << 10
+	// maxQueued is the size at which new requests go elsewhere.
+	maxQueued = 8 << 20
+	// blockedWrite is a duration that only a full send buffer explains.
+	blockedWrite = 50 * time.Millisecond
 )
 
 // outbox is a connection as its framer's destination. The lock is held, and
@@ -55,9 +59,13 @@ func (c *Conn) writeLoop() {
 			c.wire.Close()
 			return
 		}
+		started := c.clock()
 		if n, err := c.send(batch); err != nil {
 			c.writeFailed(n, err)
 			return
+		} else if n > tlsRecordSize && c.clock()-started > blockedWrite {
+			// The peer made room, though a ping may be stuck behind this upload.
+			c.signsOfLife.Add(1)
 		}
 	}
 }

@@ -54,9 +54,14 @@ func (c *Conn) runHook() bool {
 	return h.OnQuiet()
 }
 
-// IsRaw reports whether c is a real socket, with a send buffer and a
-// non-blocking read.
-func (c *Conn) IsRaw() bool { return c.raw != nil }
+// SendCapacity returns how much can be written to an idle connection without
+// blocking, even if the peer does not read. It is zero if that is unknown.
+func (c *Conn) SendCapacity() int {
+	if c.raw == nil {
+		return 0
+	}
+	return c.raw.sendCapacity()
+}
 
 // Watch keeps a read pending on a connection that is not a real socket.
 func (c *Conn) Watch() {

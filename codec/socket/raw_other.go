@@ -9,5 +9,6 @@ type rawIO struct{}
 
 func newRawIO(*Conn) *rawIO { return nil }
 
+func (*rawIO) sendCapacity() int         { return 0 }
 func (*rawIO) read([]byte) (int, error)  { return 0, errors.ErrUnsupported }
 func (*rawIO) write([]byte) (int, error) { return 0, errors.ErrUnsupported }

@@ -27,6 +27,7 @@ type rawIO struct {
 	writeMu  sync.Mutex // an upgraded connection's caller may write from many goroutines
 	tryWrite func(fd uintptr) bool
 	out      transfer
+	capacity int
 }
 
 type transfer struct {
@@ -49,6 +50,16 @@ func newRawIO(c *Conn) *rawIO {
 	r := &rawIO{owner: c, fd: fd}
 	r.tryRead, r.tryWrite = r.readOnce, r.writeAll
 	return r
+}
+
+func (r *rawIO) sendCapacity() int {
+	if r.capacity == 0 {
+		r.fd.Control(func(fd uintptr) {
+			size, _ := syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_SNDBUF)
+			r.capacity = size / 2 // Linux counts its own bookkeeping in it
+		})
+	}
+	return r.capacity
 }
 
 func (r *rawIO) read(p []byte) (int, error) {

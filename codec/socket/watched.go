@@ -133,10 +133,18 @@ func (w *watchedIO) settle() {
 	time.Sleep(settleTime)
 }
 
-func (w *watchedIO) read(p []byte) (int, error) {
-	if w.isClosed() {
-		return 0, net.ErrClosed
+func (w *watchedIO) read(p []byte) (n int, err error) {
+	if !w.isClosed() {
+		n, err = w.readOpen(p)
 	}
+	// Some connections report their own Close as EOF, which would end a body.
+	if (n == 0 || err != nil) && w.isClosed() {
+		err = net.ErrClosed
+	}
+	return n, err
+}
+
+func (w *watchedIO) readOpen(p []byte) (int, error) {
 	if w.ahead == nil {
 		n, err := w.conn.Read(p)
 		w.noteRead(n == len(p))
