@@ -102,7 +102,7 @@ func (c *peerConn) settle() {
 	switch {
 	case p.carrier == bubblePipe:
 		time.Sleep(time.Second) // less than the pool's own checks are apart
-	case p.carrier == wrappedSocket || !socket.Wrap(c.socket).IsRaw():
+	case p.carrier == wrappedSocket || socket.Wrap(c.socket).SendCapacity() == 0:
 		eventually(p.t, "the idle connection to be dropped", func() bool { return p.tr.Stats().Total.HTTP1.Idle == 0 })
 	}
 }
