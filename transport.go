@@ -229,7 +229,7 @@ func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error 
 	if err != nil {
 		return err
 	}
-	return e.Pool.Preconnect(ctx, target, n)
+	return e.Preconnect(ctx, target, n)
 }
 
 // engine returns the machinery behind t, and builds it at first use.

@@ -154,6 +154,7 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	}
 	if a.stream = stream; uploading {
 		a.upload = newUpload(a, head, awaitsContinue)
+		a.upload.finishing.Store(!head.HasBody) // a head too long for one write
 	}
 	if c.trace != nil {
 		if c.trace.WroteHeaders != nil {

@@ -181,7 +181,7 @@ func (b *body) Close() error {
 	}
 	defer b.mu.Unlock()
 	// After Close the caller may reuse what it was uploading.
-	if a.upload != nil && !a.upload.endsWithin(closeGrace) {
+	if u := a.upload; u != nil && !isClosed(u.done) && !(u.finishing.Load() && u.endsWithin(closeGrace)) {
 		a.fail(errUploadStopped, pool.Aborted)
 	}
 	if b.err == nil {

@@ -97,7 +97,9 @@ func (c *Call) abort(cause error) {
 	}
 	a := c.current
 	c.mu.Unlock()
-	if a != nil {
+	if a != nil && cause == error(errAborted) {
+		a.fail(cause, pool.ByClient)
+	} else if a != nil {
 		a.fail(cause, pool.Aborted)
 	}
 }

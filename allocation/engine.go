@@ -8,6 +8,7 @@ package allocation
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/codec/h1"
@@ -40,11 +41,14 @@ type Engine struct {
 	config    Config
 	calls     registry
 	coalescer *coalescer // nil unless configured
+
+	leftRefuser atomic.Int64 // when, in Unix nanoseconds
 }
 
 // NewEngine returns an engine with an empty pool.
 func NewEngine(config Config) *Engine {
 	e := &Engine{config: config}
+	e.config.HTTP2.MayLeaveRefuser = e.mayLeaveRefuser
 	poolConfig := config.Pool
 	poolConfig.Dial = e.dial
 	if config.Balance {
@@ -72,6 +76,14 @@ func (e *Engine) dial(ctx context.Context, t route.Target, c *pool.Conn) error {
 	return err
 }
 
+// refuserGap keeps a server that refuses every stream from paying a handshake for each as well.
+const refuserGap = 40 * time.Millisecond
+
+func (e *Engine) mayLeaveRefuser() bool {
+	now, last := time.Now().UnixNano(), e.leftRefuser.Load()
+	return time.Duration(now-last).Abs() >= refuserGap && e.leftRefuser.CompareAndSwap(last, now)
+}
+
 // h2Owner passes an HTTP/2 connection's news to the pool.
 type h2Owner struct{ *pool.Conn }
 
@@ -84,6 +96,14 @@ func (o h2Owner) Stop(why h2.StopReason) {
 	default:
 		o.Retire(pool.Broken)
 	}
+}
+
+// Preconnect opens up to n connections to t, unless the engine is shutting down.
+func (e *Engine) Preconnect(ctx context.Context, t route.Target, n int) error {
+	if e.calls.isClosed() {
+		return pool.ErrClosed
+	}
+	return e.Pool.Preconnect(ctx, t, n)
 }
 
 // errAborted is what Close does to a request that may have been sent.

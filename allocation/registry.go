@@ -113,6 +113,12 @@ func (r *registry) close() <-chan struct{} {
 	return r.drained
 }
 
+func (r *registry) isClosed() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.drained != nil
+}
+
 func (r *registry) poll() {
 	var newer, older []*Call
 	r.mu.Lock()

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -26,13 +27,14 @@ const (
 // An upload writes a request body on a goroutine of its own, since the
 // response may come first.
 type upload struct {
-	a       *StreamAllocation
-	source  *source // nil for the call's payload
-	length  int64
-	trailer http.Header
-	verdict chan bool // whether to send the body; nil if it need not wait
-	done    chan struct{}
-	idle    idleTimer
+	a         *StreamAllocation
+	source    *source // nil for the call's payload
+	length    int64
+	trailer   http.Header
+	verdict   chan bool // whether to send the body; nil if it need not wait
+	done      chan struct{}
+	idle      idleTimer
+	finishing atomic.Bool // only the last piece is left
 
 	// writeErr is kept apart from the body's own faults. It does not fail the
 	// call: the response side finds a response, or an error of its own.
@@ -167,6 +169,7 @@ func (u *upload) write(p []byte) bool {
 // finish writes the last piece. The body is closed first, so that it is closed
 // by the time the server can answer.
 func (u *upload) finish(p []byte) error {
+	u.finishing.Store(true)
 	if u.source != nil {
 		if err := u.closeSource(); err != nil {
 			return err
@@ -230,9 +233,11 @@ func (u *upload) sendFile() (handled bool, err error) {
 	if statErr != nil || seekErr != nil || info.Size()-offset != u.length || u.touch(false) != nil {
 		return false, nil
 	}
+	u.finishing.Store(true)
 	var sent int64
 	switch sent, handled, u.writeErr = sender.SendFile(file, u.length); {
 	case !handled:
+		u.finishing.Store(false)
 		return false, nil
 	case u.writeErr != nil:
 		// The error does not say which side it came from, but the file can be asked.

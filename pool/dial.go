@@ -137,7 +137,7 @@ func (p *Pool) dialSucceeded(d *dial, owner *Waiter, c *Conn, now time.Time) {
 		h.forecast = route.ExpectHTTP2
 	}
 	stillListed := h.placeInLane(c)
-	needless := c.Link.HTTP2 && d.speculative && p.hasStreamsToSpare(h, c.lane)
+	needless := c.Link.HTTP2 && (d.speculative || d.slow) && p.hasStreamsToSpare(h, c.lane)
 
 	c.state, c.opened = open, now
 	if lifetime := p.config.MaxLifetime; lifetime > 0 {

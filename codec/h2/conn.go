@@ -37,8 +37,7 @@ const (
 // connection is ending.
 const lingerTime = 250 * time.Millisecond
 
-// Config holds the settings of a connection. All but the windows, the
-// intervals and CountError must be set.
+// Config holds the settings of a connection. The sizes and PingTimeout must be set.
 type Config struct {
 	MaxHeadBytes     int
 	DecoderTableSize int
@@ -50,6 +49,8 @@ type Config struct {
 	PingTimeout      time.Duration
 	WriteByteTimeout time.Duration
 	CountError       func(kind string)
+	// MayLeaveRefuser is asked, under the lock, before a connection is given up for refusing streams.
+	MayLeaveRefuser func() bool
 }
 
 // An Owner is told what a connection can take. Its methods are called with no

@@ -3,19 +3,14 @@ package h2
 import (
 	"errors"
 	"math"
-	"time"
 
 	"golang.org/x/net/http2"
 
 	"github.com/sluice/sluice/codec"
 )
 
-const (
-	// maxRefusals in a row make a connection not worth another stream.
-	maxRefusals = 2
-	// minRefuserAge keeps a server that refuses everything from paying a handshake for each request too.
-	minRefuserAge = 40 * time.Millisecond
-)
+// maxRefusals in a row make a connection not worth another stream.
+const maxRefusals = 2
 
 var errWindowOverflow = errors.New("flow-control window over 2^31-1")
 
@@ -126,7 +121,7 @@ func (c *Conn) onResetLocked(f *http2.RSTStreamFrame) error {
 	// A refusal proves nothing once the server has begun to answer.
 	if f.ErrCode == http2.ErrCodeRefusedStream && s.progress != codec.Answered {
 		s.progress = codec.Refused
-		if c.refusals++; c.refusals >= maxRefusals && c.clock() >= minRefuserAge {
+		if c.refusals++; c.refusals >= maxRefusals && (c.config.MayLeaveRefuser == nil || c.config.MayLeaveRefuser()) {
 			c.stopLocked(PeerClosing)
 		}
 	} else {
