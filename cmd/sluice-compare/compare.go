@@ -67,7 +67,7 @@ func compareEndpoint(ctx context.Context, o *options, out *report) error {
 	if o.rate > 0 {
 		pace = fmt.Sprintf("at most %d requests a second", o.rate)
 	}
-	fmt.Fprintf(out.stderr, "%d callers, %s, %v for each of %d clients.\n", o.callers, pace, o.duration, len(load.Transports))
+	fmt.Fprintf(out.stderr, "%d clients take %v each, sending %d at a time, %s.\n", len(load.Transports), o.duration, o.callers, pace)
 	return compare(ctx, o, out, comparison{Method: o.method, URL: shown.String(), Protocol: resp.Proto}, request)
 }
 
