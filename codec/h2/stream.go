@@ -110,7 +110,7 @@ func (s *stream) Progress() codec.Progress {
 	c := s.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.err != nil && s.batch > c.batchesTaken {
+	if s.progress == codec.Unanswered && c.err != nil && s.batch > c.batchesTaken {
 		return codec.Unsent
 	}
 	return s.progress
