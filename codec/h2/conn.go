@@ -151,12 +151,23 @@ func NewConn(wire *socket.Wire, config *Config, owner Owner) (*Conn, error) {
 	c.out = nil
 	wire.Socket.Watch() // a peer with no buffer may speak first
 	if _, err := c.send(preface); err != nil {
-		return nil, err
+		return nil, alertOr(wire, err)
 	}
 	c.startHealthChecks()
 	go c.writeLoop()
 	go newReader(c).run()
 	return c, nil
+}
+
+// alertOr returns the TLS alert that explains a failed first write, if the
+// server sent one: in TLS 1.3 it judges our certificate after our handshake has ended.
+func alertOr(wire *socket.Wire, writeErr error) error {
+	defer time.AfterFunc(lingerTime, wire.Abort).Stop()
+	_, err := wire.Read(make([]byte, 1))
+	if op, ok := err.(*net.OpError); ok && op.Op == "remote error" {
+		return err
+	}
+	return writeErr
 }
 
 // clock returns the connection's age.
