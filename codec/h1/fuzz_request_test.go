@@ -6,11 +6,11 @@ import (
 	"net/http"
 	"net/textproto"
 	"net/url"
+	"reflect"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
-	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/sluice/sluice/codec"
 )
@@ -74,16 +74,16 @@ func FuzzRequest(f *testing.F) {
 		if err != nil {
 			return
 		}
-		// The transport sends through a proxy only what it can name a host for.
-		_, hostErr := url.Parse("http://" + checked.Authority)
-		checked.ViaProxy = options&viaProxy != 0 && checked.Authority != "" && hostErr == nil
+		// A Host header may hold more than a URL's host can, which is for the proxy to refuse.
+		origin, err := url.Parse("http://" + checked.Authority)
+		checked.ViaProxy = options&viaProxy != 0 && checked.Authority != "" && err == nil && origin.Host == checked.Authority
 		if options&inMemory != 0 && checked.Length > 0 {
 			checked.Payload = []byte(body)
 		}
 		want := meaning(req, checked, body)
 		wire := write(t, req, checked, body)
-		if diff := cmp.Diff(want, readBack(t, wire), cmpopts.EquateEmpty()); diff != "" {
-			t.Fatalf("%q (-sent +read):\n%s", wire, diff)
+		if got := readBack(t, wire); !reflect.DeepEqual(want, got) { // cmp would take most of the fuzzer's time
+			t.Fatalf("%q (-sent +read):\n%s", wire, cmp.Diff(want, got))
 		}
 	})
 }
@@ -114,7 +114,7 @@ func write(t *testing.T, req *http.Request, checked *codec.Request, body string)
 func meaning(req *http.Request, checked *codec.Request, body string) message {
 	m := message{
 		Method: req.Method, Host: checked.Authority, Path: req.URL.Path, Query: strings.ReplaceAll(req.URL.RawQuery, " ", "%20"),
-		Header: http.Header{"User-Agent": {"Go-http-client/1.1"}}, Trailer: http.Header{}, Body: body, Close: checked.Close,
+		Header: http.Header{"User-Agent": {"Go-http-client/1.1"}}, Body: body, Close: checked.Close,
 	}
 	if m.Method == "" {
 		m.Method = http.MethodGet
@@ -141,7 +141,7 @@ func meaning(req *http.Request, checked *codec.Request, body string) message {
 	}
 	if chunked := body != "" && (req.ContentLength < 0 || req.TransferEncoding != nil); chunked {
 		for name, values := range req.Trailer {
-			m.Trailer.Set(name, textproto.TrimString(values[0]))
+			m.Trailer = http.Header{http.CanonicalHeaderKey(name): {textproto.TrimString(values[0])}}
 		}
 	}
 	return m
