@@ -47,6 +47,7 @@ type Stream interface {
 	WriteLast(p []byte, trailer []Field) error
 
 	// Finish ends an exchange whose response and upload have both ended.
+	// The stream is recycled, so nothing may use it afterwards.
 	Finish() Outcome
 	// Abort ends the exchange in place of Finish and unblocks its calls.
 	// Response bytes that have arrived stay readable.

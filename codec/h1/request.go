@@ -23,7 +23,8 @@ const (
 
 // newStream encodes req's head, and its payload if the two can go together.
 func newStream(c *Conn, req *codec.Request) (s *stream, uploading bool) {
-	s = &stream{conn: c, isHead: req.Method == http.MethodHead, isConnect: req.Method == http.MethodConnect}
+	s = streams.Get().(*stream)
+	s.conn, s.isHead, s.isConnect = c, req.Method == http.MethodHead, req.Method == http.MethodConnect
 	s.chunkedOut = req.Chunked || req.Length < 0 && !s.isConnect && !req.Identity
 	s.tunnels = s.isConnect && req.HasBody
 	// Without a length or chunks, only closing can end the body.

@@ -3,6 +3,7 @@ package h1
 import (
 	"io"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -40,6 +41,8 @@ type stream struct {
 	trailer   http.Header
 	firstByte func()
 }
+
+var streams = sync.Pool{New: func() any { return new(stream) }}
 
 // OnQuiet sends an inline request from inside the first read of its response.
 func (s *stream) OnQuiet() bool {
@@ -104,13 +107,16 @@ func (s *stream) fill() error {
 
 // Finish implements [codec.Stream].
 func (s *stream) Finish() codec.Outcome {
+	outcome := s.outcome
 	if s.writeErr.Load() != nil {
-		s.outcome.Broken = true
+		outcome.Broken = true
 	}
-	if !s.outcome.Broken && !s.outcome.Closing {
+	if !outcome.Broken && !outcome.Closing {
 		s.conn.rest()
+		*s = stream{}
+		streams.Put(s)
 	}
-	return s.outcome
+	return outcome
 }
 
 // Abort implements [codec.Stream].

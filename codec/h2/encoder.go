@@ -21,6 +21,17 @@ type encoder struct {
 	epoch     uint32 // counts changes to the table
 	seed      maphash.Seed
 	seen      [128]sighting
+	names     [16]literalName
+}
+
+// maxPlainValue is the longest value whose length takes one byte.
+const maxPlainValue = 126
+
+// A literalName is the start of a literal field, which holds while its epoch does.
+type literalName struct {
+	name    string
+	epoch   uint32
+	encoded []byte
 }
 
 type sighting struct {
@@ -70,8 +81,8 @@ func (e *encoder) add(f pair) {
 		e.epoch++
 		return
 	}
-	nameBits := uint64(len(f.name))*31 + uint64(f.name[len(f.name)-1])
-	s := &e.seen[(maphash.String(e.seed, f.value)+nameBits)%uint64(len(e.seen))]
+	nameHash := uint64(len(f.name))*7 + uint64(f.name[len(f.name)-1])
+	s := &e.seen[(maphash.String(e.seed, f.value)+nameHash)%uint64(len(e.seen))]
 	switch {
 	case s.pair != f:
 		if s.credit > 0 {
@@ -79,7 +90,7 @@ func (e *encoder) add(f pair) {
 		} else if len(f.value) <= e.tableSize {
 			*s = sighting{pair: f}
 		}
-		e.addLiteral(f)
+		e.addLiteral(f, nameHash)
 	case s.length > 0 && s.epoch == e.epoch:
 		s.credit = 3
 		e.block = append(e.block, s.index[:s.length]...)
@@ -95,12 +106,25 @@ func (e *encoder) add(f pair) {
 	}
 }
 
-// addLiteral writes a field without changing the table. hpack does that only
-// for sensitive fields, so the mark that binds intermediaries is taken off.
-func (e *encoder) addLiteral(f pair) {
-	start := len(e.block)
-	e.hpack.WriteField(hpack.HeaderField{Name: strings.ToLower(f.name), Value: f.value, Sensitive: true})
-	if e.block[start]&indexedBit == 0 {
-		e.block[start] &^= neverIndexBit
+// addLiteral writes a field without changing the table. A short value goes as
+// it is: Huffman coding would cost both ends more than its few bytes are worth.
+func (e *encoder) addLiteral(f pair, nameHash uint64) {
+	n := &e.names[nameHash%uint64(len(e.names))]
+	if n.name != f.name || n.epoch != e.epoch || len(f.value) > maxPlainValue {
+		// hpack leaves the table alone only for a sensitive field, so the
+		// mark that would bind intermediaries is taken off again.
+		start := len(e.block)
+		field := hpack.HeaderField{Name: strings.ToLower(f.name), Sensitive: true}
+		if len(f.value) > maxPlainValue {
+			field.Value = f.value
+		}
+		e.hpack.WriteField(field)
+		if e.block[start] &^= neverIndexBit; field.Value != "" {
+			return
+		}
+		n.name, n.epoch = f.name, e.epoch
+		n.encoded = append(n.encoded[:0], e.block[start:len(e.block)-1]...) // less the empty value
+		e.block = e.block[:start]
 	}
+	e.block = append(append(append(e.block, n.encoded...), byte(len(f.value))), f.value...)
 }

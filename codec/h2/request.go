@@ -41,7 +41,8 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 	if err != nil {
 		return nil, false, RequestError{err}
 	}
-	s := &stream{conn: c, isHead: req.Method == http.MethodHead, progress: codec.Unanswered, opened: c.clock()}
+	s := streams.Get().(*stream)
+	s.conn, s.isHead, s.progress, s.opened = c, req.Method == http.MethodHead, codec.Unanswered, c.clock()
 	s.changed.L = &c.mu
 	if req.Trace != nil {
 		s.firstByte = req.Trace.GotFirstResponseByte

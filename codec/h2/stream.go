@@ -51,6 +51,8 @@ type stream struct {
 	lent       *buffer.Buffer // what Next returned last
 }
 
+var streams = sync.Pool{New: func() any { return new(stream) }}
+
 func (s *stream) receiving() bool { return !s.gotEnd && !s.closed }
 
 // closeLocked takes the stream off the connection. A response that has ended
@@ -78,8 +80,11 @@ func (s *stream) resetLocked(code http2.ErrCode, err error) {
 // Finish implements [codec.Stream].
 func (s *stream) Finish() codec.Outcome {
 	s.conn.mu.Lock()
-	defer s.conn.mu.Unlock()
 	s.releaseLocked(codec.ErrBodyClosed)
+	s.conn.mu.Unlock()
+	s.lent.Free()
+	*s = stream{}
+	streams.Put(s)
 	return codec.Outcome{}
 }
 

@@ -7,12 +7,12 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec/buffer"
+	"github.com/sluice/sluice/codec/socket"
 )
 
 const (
-	// tlsRecordSize is the most that one TLS record holds. A batch that has
-	// reached it gains nothing by waiting for more.
-	tlsRecordSize = 16 << 10
+	// A batch that fills a TLS record gains nothing by waiting for more.
+	tlsRecordSize = socket.TLSRecordSize
 	// maxQueuedData is the size of batch at which uploads wait for the writer.
 	maxQueuedData = 240 << 10
 	// maxQueued is the size at which new requests go elsewhere.

@@ -7,7 +7,10 @@ package socket
 
 import (
 	"net"
+	"sync"
 	"syscall"
+
+	"github.com/sluice/sluice/codec/buffer"
 )
 
 // A Hook runs inside Read once the connection has proved quiet. It may write
@@ -30,6 +33,9 @@ type Conn struct {
 	hook    Hook
 	raw     *rawIO     // nil unless Conn is a real socket
 	watched *watchedIO // nil if it is
+
+	writeMu sync.Mutex // TLS may write from a Read, and so may an upgraded connection's caller
+	corked  *buffer.Buffer
 }
 
 // Wrap takes over reading from c.
@@ -92,10 +98,57 @@ func (c *Conn) Read(p []byte) (int, error) {
 }
 
 func (c *Conn) Write(p []byte) (int, error) {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if c.corked == nil {
+		return c.write(p)
+	}
+	if len(p) > len(c.corked.Room()) {
+		if err := c.flush(); err != nil {
+			return 0, err
+		}
+	}
+	c.corked.B = append(c.corked.B, p...)
+	return len(p), nil
+}
+
+func (c *Conn) write(p []byte) (int, error) {
 	if c.raw != nil {
 		return c.raw.write(p)
 	}
 	return c.watched.write(p)
+}
+
+// corkSize is how much is gathered for one system call.
+const corkSize = 256 << 10
+
+// cork gathers writes until uncork.
+func (c *Conn) cork() {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if c.corked == nil {
+		c.corked = buffer.Get(corkSize)
+	}
+}
+
+func (c *Conn) uncork() error {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if c.corked == nil {
+		return nil
+	}
+	err := c.flush()
+	c.corked.Free()
+	c.corked = nil
+	return err
+}
+
+func (c *Conn) flush() (err error) {
+	if len(c.corked.B) > 0 {
+		_, err = c.write(c.corked.B)
+	}
+	c.corked.B = c.corked.B[:0]
+	return err
 }
 
 func (c *Conn) Close() error {

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"sync"
 	"syscall"
 )
 
@@ -24,7 +23,6 @@ type rawIO struct {
 	tryRead func(fd uintptr) bool
 	in      transfer
 
-	writeMu  sync.Mutex // an upgraded connection's caller may write from many goroutines
 	tryWrite func(fd uintptr) bool
 	out      transfer
 	capacity int
@@ -92,8 +90,6 @@ func (r *rawIO) readOnce(fd uintptr) bool {
 }
 
 func (r *rawIO) write(p []byte) (int, error) {
-	r.writeMu.Lock()
-	defer r.writeMu.Unlock()
 	r.out = transfer{p: p}
 	err := r.fd.Write(r.tryWrite)
 	return r.finish("write", &r.out, err)

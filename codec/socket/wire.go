@@ -7,6 +7,9 @@ import (
 	"time"
 )
 
+// TLSRecordSize is the most data that one TLS record holds.
+const TLSRecordSize = 16 << 10
+
 // closeNotifyTimeout bounds the wait for a peer that does not read TLS's goodbye.
 const closeNotifyTimeout = 250 * time.Millisecond
 
@@ -32,6 +35,19 @@ func (w *Wire) Public() net.Conn {
 		return w.Conn
 	}
 	return w.Socket.Conn
+}
+
+// Write writes p. If that takes several TLS records, they share system calls.
+func (w *Wire) Write(p []byte) (int, error) {
+	if len(p) <= TLSRecordSize || !w.Layered() {
+		return w.Conn.Write(p)
+	}
+	w.Socket.cork()
+	n, err := w.Conn.Write(p)
+	if flushErr := w.Socket.uncork(); err == nil {
+		err = flushErr
+	}
+	return n, err
 }
 
 // Close closes the wire politely. Only the first Close or Abort has effect.
