@@ -232,6 +232,22 @@ func TestPoolDialsReplacementForWaiter(t *testing.T) {
 	}
 }
 
+func TestPoolLongStreamOnDrainingConnDoesNotBlockHost(t *testing.T) {
+	eachSim(t, func(t *testing.T, n *simNet) {
+		n.tr.MaxConnsPerHost = 1
+		n.respond = func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("Connection", "close") }
+		watch := n.start("a")
+		n.get("a") // brings a GOAWAY
+		n.respond = nil
+		waiter := n.start("a")
+		n.sleep(499 * time.Millisecond)
+		n.wantOpen(1)
+		n.sleep(2 * time.Millisecond)
+		mustEqual(t, "connections", []int{waiter.finish(), watch.finish()}, []int{2, 1})
+		n.wantOpen(2)
+	}, h2, h2c)
+}
+
 func TestPoolCancelFreesPlaceForWaiter(t *testing.T) {
 	eachSimWith(t, simStreamLimit(1), func(t *testing.T, n *simNet) {
 		n.tr.MaxConnsPerHost = 1

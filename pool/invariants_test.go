@@ -36,6 +36,11 @@ func (m *model) settle(t *rapid.T, failure error) {
 			}
 		}
 	}
+	for _, c := range m.open(isHTTP2) {
+		if c.pooled.state == draining && c.pooled.reason != ByClient && c.countedUntil.IsZero() {
+			c.countedUntil, c.uncountedBy = m.settled.Add(patience), time.Now().Add(patience)
+		}
+	}
 	m.waiting, m.settled = slices.DeleteFunc(m.waiting, isReady), time.Now()
 
 	for _, c := range m.conns {
@@ -114,8 +119,9 @@ func (m *model) checkConn(t *rapid.T, c *modelConn) {
 
 func (m *model) checkLimits(t *rapid.T, h *modelHost) {
 	conns, dials := m.connsOf(h), m.dialsOf(h)
-	if exceeds(len(conns)+len(dials), m.config.MaxConnsPerHost) {
-		t.Fatalf("%d connections and %d dials exceed the limit", len(conns), len(dials))
+	counted := len(filter(conns, func(c *modelConn) bool { return !hasCome(c.countedUntil) }))
+	if exceeds(counted+len(dials), m.config.MaxConnsPerHost) {
+		t.Fatalf("%d connections and %d dials exceed the limit", counted, len(dials))
 	}
 	if idle := len(filter(conns, isUnheld)); exceeds(idle, m.config.MaxIdlePerHost) {
 		t.Fatalf("%d connections to one host are idle", idle)
@@ -124,6 +130,8 @@ func (m *model) checkLimits(t *rapid.T, h *modelHost) {
 		t.Fatalf("%d requests are queued", waiters)
 	}
 }
+
+func hasCome(t time.Time) bool { return !t.IsZero() && !time.Now().Before(t) }
 
 func isPromised(c *modelConn) bool { return time.Now().Before(c.promisedUntil) }
 
@@ -136,7 +144,8 @@ func (m *model) checkNoneStranded(t *rapid.T, h *modelHost) {
 	expecting := dials > 0 || slices.ContainsFunc(conns, isPromised)
 	// The model cannot see when the pool retires a connection by age or by DNS.
 	hasRoom := slices.ContainsFunc(conns, func(c *modelConn) bool { return c.pooled.state == open && c.held < c.limit })
-	mayNotDial := m.config.MaxConnsPerHost > 0 && len(conns)+dials == m.config.MaxConnsPerHost ||
+	counted := len(filter(conns, func(c *modelConn) bool { return !hasCome(c.uncountedBy) }))
+	mayNotDial := m.config.MaxConnsPerHost > 0 && counted+dials >= m.config.MaxConnsPerHost ||
 		m.config.StrictStreams && slices.ContainsFunc(conns, isHTTP2)
 	switch {
 	case hasRoom && (m.config.Lookup == nil || !expecting):

@@ -108,6 +108,8 @@ type modelConn struct {
 
 	opened, idleSince, promisedUntil time.Time
 	keepAlive                        time.Duration
+	// An HTTP/2 connection that drains for long leaves MaxConnsPerHost between these times.
+	countedUntil, uncountedBy time.Time
 }
 
 func (c *modelConn) Alive() bool { return !c.dead }
