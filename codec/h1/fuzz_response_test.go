@@ -278,6 +278,8 @@ func compareParsers(t *testing.T, wire []byte, head bool) {
 
 	switch theirs := parseWithNetHTTP(req, wire); {
 	case ours.err != nil && theirs.err != nil:
+	case ours.Header["Transfer-Encoding"] != nil && (head || ours.Code == http.StatusNotModified) && ours.Body == "":
+		// With no body to frame, sluice passes on a coding that net/http refuses or drops.
 	case ours.err != nil:
 		if !explained(stricter, ours.err, wire) {
 			t.Fatalf("only sluice fails on %q: %v", wire, ours.err)
