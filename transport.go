@@ -56,7 +56,8 @@ type Transport struct {
 	// Zero means 1024, and a negative number keeps none.
 	MaxIdleConnsPerHost int
 	// MaxConnsPerHost limits the connections to one host, dials included.
-	// Further requests wait, first in first out. Zero means no limit.
+	// Further requests wait, first in first out. An HTTP/2 connection that
+	// takes no new streams stops counting after 500 ms. Zero means no limit.
 	MaxConnsPerHost int
 	// IdleConnTimeout is how long an idle connection is kept.
 	// Zero means 5 minutes, and a negative duration means no limit.
@@ -108,7 +109,8 @@ type Transport struct {
 	// Requests in flight finish. Zero means no limit.
 	MaxConnLifetime time.Duration
 	// MaxQueuedPerHost is how many requests may wait at a host's connection
-	// limit. Further ones fail with [ErrQueueFull]. Zero means no limit.
+	// limit or, if there is none, for its dials. Further ones fail with
+	// [ErrQueueFull]. Zero means no limit.
 	MaxQueuedPerHost int
 	// BodyIdleTimeout fails a request when a read of the response body, or a
 	// write of the request body, makes no progress for this long. Time spent

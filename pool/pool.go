@@ -90,14 +90,18 @@ type Waiter struct {
 	inHost node[Waiter]
 }
 
+func refused(err error) *Waiter {
+	w := &Waiter{Ready: make(chan struct{}), Err: err, done: true}
+	close(w.Ready)
+	return w
+}
+
 // Acquire returns a grant or, if its Conn is nil, a waiter.
 func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Grant, *Waiter) {
 	p.mu.Lock()
 	defer p.unlock()
 	if p.closed {
-		w := &Waiter{Ready: make(chan struct{}), Err: ErrClosed, done: true}
-		close(w.Ready)
-		return Grant{}, w
+		return Grant{}, refused(ErrClosed)
 	}
 	p.closingIdle = false
 	h := p.host(t)
@@ -108,6 +112,10 @@ func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Gra
 		if c := p.freeConn(h.nextLane(), now); c != nil {
 			return p.grant(c, now), nil
 		}
+	}
+	// With no limit to queue at, what is left to bound is the wait for dials.
+	if c := &p.config; c.MaxQueued > 0 && c.MaxConnsPerHost <= 0 && !c.StrictStreams && h.waiting() >= c.MaxQueued {
+		return Grant{}, refused(ErrQueueFull)
 	}
 	w := &Waiter{Ready: make(chan struct{}), ctx: ctx, host: h, since: now}
 	h.queued.pushBack(&w.inHost, w)
