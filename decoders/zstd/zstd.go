@@ -33,7 +33,6 @@ var idleDecoders sync.Pool
 // A reader decodes one body with a borrowed decoder.
 type reader struct {
 	decoder *zstd.Decoder // nil once closed
-	source  source
 }
 
 func newReader(compressed io.Reader) (io.ReadCloser, error) {
@@ -41,25 +40,18 @@ func newReader(compressed io.Reader) (io.ReadCloser, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &reader{decoder: decoder, source: source{Reader: compressed}}
-	if err := decoder.Reset(&r.source); err != nil {
+	if err := decoder.Reset(compressed); err != nil {
 		return nil, err
 	}
-	return r, nil
+	return &reader{decoder}, nil
 }
 
 func borrowDecoder() (*zstd.Decoder, error) {
 	if decoder, ok := idleDecoders.Get().(*zstd.Decoder); ok {
 		return decoder, nil
 	}
-	return zstd.NewReader(nil,
-		// Decode on the caller's goroutine, so that a decoder the pool drops needs no Close.
-		zstd.WithDecoderConcurrency(1),
-		zstd.WithDecoderMaxWindow(maxWindow),
-		// A single-segment frame declares no window: its whole content is one.
-		// On a stream this option limits that window, not the decoded size.
-		zstd.WithDecoderMaxMemory(maxWindow),
-	)
+	// Decode on the caller's goroutine, so that a decoder the pool drops needs no Close.
+	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow))
 }
 
 func (r *reader) Read(p []byte) (int, error) {
@@ -67,11 +59,8 @@ func (r *reader) Read(p []byte) (int, error) {
 		return 0, zstd.ErrDecoderClosed
 	}
 	n, err := r.decoder.Read(p)
-	switch {
-	case err == nil:
-	case r.source.failure != nil:
-		err = r.source.failure
-	case errors.Is(err, zstd.ErrWindowSizeExceeded), errors.Is(err, zstd.ErrDecoderSizeExceeded):
+	// The second is for a single-segment frame, whose window is its whole content.
+	if errors.Is(err, zstd.ErrWindowSizeExceeded) || errors.Is(err, zstd.ErrDecoderSizeExceeded) {
 		err = errWindowTooLarge
 	}
 	return n, err
@@ -87,20 +76,4 @@ func (r *reader) Close() error {
 	err := decoder.Reset(nil)
 	idleDecoders.Put(decoder)
 	return err
-}
-
-// A source remembers why the compressed body failed. Between two frames the
-// decoder takes io.ErrUnexpectedEOF for the end of the stream, which would
-// make a response that was cut there look complete.
-type source struct {
-	io.Reader
-	failure error
-}
-
-func (s *source) Read(p []byte) (int, error) {
-	n, err := s.Reader.Read(p)
-	if err != nil && err != io.EOF {
-		s.failure = err
-	}
-	return n, err
 }
