@@ -111,7 +111,7 @@ func blamesRoute(err error) bool {
 	if op, ok := err.(*net.OpError); ok && (op.Op == "proxyconnect" || op.Op == "socks connect") {
 		err = op.Err
 	}
-	if op, ok := err.(*net.OpError); ok {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
 		return op.Op == "read" || op.Op == "write"
 	}
 	return err == io.EOF || err == io.ErrUnexpectedEOF || err == io.ErrClosedPipe || err == codec.ErrHandshakeTimeout

@@ -164,7 +164,7 @@ func NewConn(wire *socket.Wire, config *Config, owner Owner) (*Conn, error) {
 func alertOr(wire *socket.Wire, writeErr error) error {
 	defer time.AfterFunc(lingerTime, wire.Abort).Stop()
 	_, err := wire.Read(make([]byte, 1))
-	if op, ok := err.(*net.OpError); ok && op.Op == "remote error" {
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "remote error" {
 		return err
 	}
 	return writeErr
