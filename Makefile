@@ -41,3 +41,11 @@ interop:
 
 bench:
 	go run -C bench . $(ARGS)
+
+soak:
+	go test ./internal/soak -v -timeout=1h -requests=1000000 -gib=5
+
+fuzz:
+	set -e; for target in h1/FuzzResponse h1/FuzzRequest h2/FuzzReadLoop h2/FuzzHeaderDecoder h2/FuzzHeaderEncoder; do \
+		go test ./codec/$${target%/*} -run='^$$' -fuzz="^$${target#*/}$$" -fuzztime=$(FUZZTIME) -fuzzminimizetime=2s; \
+	done
