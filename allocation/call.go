@@ -23,6 +23,7 @@ type Call struct {
 	cancel   <-chan struct{} // Request.Cancel
 	trace    *httptrace.ClientTrace
 	inBubble bool // it runs under testing/synctest
+	crowded  bool
 	listed   listed
 
 	// mu guards the fields below, and the shared ones of the call's
@@ -62,7 +63,7 @@ func (e *Engine) Begin(req *http.Request, body io.ReadCloser, head *codec.Reques
 	if watchNow {
 		c.watch()
 	}
-	head.Trace = c.trace
+	head.Trace, head.Crowded = c.trace, c.crowded
 	return c, nil
 }
 

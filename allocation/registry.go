@@ -17,11 +17,18 @@ const (
 	busyGap = time.Millisecond
 )
 
+// A transport is crowded when this many calls are in flight and they begin this close together.
+const (
+	crowdSize = 8
+	crowdGap  = 100 * time.Microsecond
+)
+
 // A registry lists the calls in flight.
 type registry struct {
 	mu        sync.Mutex
 	young     callList // not yet watched
 	others    callList
+	count     int
 	lastBegin time.Time
 	poller    *time.Timer
 	polling   bool
@@ -68,7 +75,10 @@ func (r *registry) add(c *Call, needsWatch bool, now time.Time) (ok, watchNow bo
 		return false, false
 	}
 	// A bubble's clock stands still while a test waits for a cancel to take effect.
-	busy := !c.inBubble && now.Sub(r.lastBegin) < busyGap
+	gap := now.Sub(r.lastBegin)
+	busy := !c.inBubble && gap < busyGap
+	r.count++
+	c.crowded = busy && gap < crowdGap && r.count >= crowdSize
 	if r.lastBegin = now; !needsWatch || !busy {
 		r.others.add(c)
 		return true, needsWatch
@@ -88,11 +98,12 @@ func (r *registry) remove(c *Call) (last bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	c.listed.list.remove(c)
+	r.count--
 	return r.drained != nil && r.signalIfDrained()
 }
 
 func (r *registry) signalIfDrained() bool {
-	if r.young.head != nil || r.others.head != nil {
+	if r.count > 0 {
 		return false
 	}
 	if r.poller != nil {

@@ -48,6 +48,7 @@ type Request struct {
 	ProxyAuth      string // to add, if not empty
 	Payload        []byte // the whole body, if it is small and need not wait
 	Pooled         bool   // the connection has been used or idle, so it may be stale
+	Crowded        bool   // many other requests are being sent
 	Trace          *httptrace.ClientTrace
 }
 

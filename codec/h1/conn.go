@@ -7,6 +7,7 @@ package h1
 import (
 	"io"
 	"math"
+	"runtime"
 	"sync"
 
 	"github.com/sluice/sluice/codec"
@@ -52,6 +53,11 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 		// A peer with no buffer may answer before it has read the request.
 		c.wire.Socket.Watch()
 		return s, uploading, nil
+	}
+	if req.Crowded {
+		// The other callers build their requests first, and then all write in a
+		// row. The kernel's code stays in the cache, and servers wake less often.
+		runtime.Gosched()
 	}
 	c.wire.Socket.Settle()
 	if uploading {
