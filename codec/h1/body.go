@@ -32,8 +32,12 @@ const (
 	// All lines together may go over that by maxChunkExcess.
 	chunkAllowance = 128
 	maxChunkExcess = 64 << 10
-	// bulkBufferSize is what Next reads a long body through.
+	// A body that is read at bulkAfter bytes in bulkWithin moves to a large
+	// buffer, since each read of a socket costs an acknowledgement too. Slow
+	// readers, of which there may be thousands, keep the small one.
 	bulkBufferSize = 256 << 10
+	bulkAfter      = 48 << 10
+	bulkWithin     = 2 * time.Millisecond
 )
 
 var (
@@ -61,17 +65,42 @@ func (s *stream) Read(p []byte) (n int, err error) {
 			return n, nil
 		case len(have) > 0:
 			got = copy(p[n:], s.take(len(p)-n))
-		case s.worthBypassing(len(p)):
-			if got, err = s.read(p); int64(got) > s.remaining {
-				got, s.outcome.Broken = int(s.remaining), true
-			}
-			s.remaining -= int64(got)
 		default:
-			err = s.fill()
+			got, err = s.readMore(p)
 		}
 		if n += got; err != nil {
 			return n, s.bodyError(err)
 		}
+	}
+}
+
+// readMore reads the body from the wire, into p if that is worth it and
+// otherwise into the empty buffer.
+func (s *stream) readMore(p []byte) (n int, err error) {
+	s.growIfFast()
+	if !s.worthBypassing(len(p)) {
+		err = s.fill()
+		s.recent += len(s.in.B)
+		return 0, err
+	}
+	if n, err = s.read(p); int64(n) > s.remaining {
+		n, s.outcome.Broken = int(s.remaining), true
+	}
+	s.remaining -= int64(n)
+	s.recent += n
+	return n, err
+}
+
+func (s *stream) growIfFast() {
+	// TLS gives a record at a time, however much room there is.
+	if cap(s.in.B) >= bulkBufferSize || s.conn.wire.Layered() || s.framing == byLength && s.remaining < 2*bulkAfter {
+		return
+	}
+	if s.recent >= bulkAfter && time.Since(s.recentSince) < bulkWithin {
+		s.in.Free()
+		s.in, s.start = buffer.Get(bulkBufferSize), 0
+	} else if s.recent == 0 || s.recent >= bulkAfter {
+		s.recent, s.recentSince = 0, time.Now()
 	}
 }
 
@@ -96,11 +125,7 @@ func (s *stream) Next() ([]byte, error) {
 		return nil, err
 	}
 	if len(s.buffered()) == 0 {
-		if filled := len(s.in.B) == cap(s.in.B); filled && cap(s.in.B) < bulkBufferSize {
-			s.in.Free()
-			s.in, s.start = buffer.Get(bulkBufferSize), 0
-		}
-		if err := s.fill(); err != nil {
+		if _, err := s.readMore(nil); err != nil {
 			return nil, s.bodyError(err)
 		}
 	}

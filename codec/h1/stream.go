@@ -27,19 +27,21 @@ type stream struct {
 	writeErr   atomic.Pointer[error]
 
 	// The response side.
-	answered  atomic.Bool // a byte of the response has come
-	isHead    bool
-	isConnect bool
-	tunnels   bool // a CONNECT whose body is the tunnel's outgoing half
-	framing   framing
-	outcome   codec.Outcome
-	in        *buffer.Buffer // unread bytes are in.B[start:]
-	start     int
-	remaining int64 // body bytes due before the end or the next chunk
-	excess    int64 // chunk framing beyond its allowance
-	readErr   error // what the wire returned after the bytes in the buffer
-	trailer   http.Header
-	firstByte func()
+	answered    atomic.Bool // a byte of the response has come
+	isHead      bool
+	isConnect   bool
+	tunnels     bool // a CONNECT whose body is the tunnel's outgoing half
+	framing     framing
+	outcome     codec.Outcome
+	in          *buffer.Buffer // unread bytes are in.B[start:]
+	start       int
+	remaining   int64 // body bytes due before the end or the next chunk
+	excess      int64 // chunk framing beyond its allowance
+	readErr     error // what the wire returned after the bytes in the buffer
+	recent      int   // body bytes read from the wire since recentSince
+	recentSince time.Time
+	trailer     http.Header
+	firstByte   func()
 }
 
 var streams = sync.Pool{New: func() any { return new(stream) }}
