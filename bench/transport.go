@@ -61,6 +61,9 @@ type spanKey struct{}
 func (t tracer) RoundTrip(req *http.Request) (*http.Response, error) {
 	req = req.Clone(context.WithValue(req.Context(), spanKey{}, req.URL))
 	req.Header.Set("Traceparent", "00-4bf92f3577b34da6a3ce929d0e0e4736-"+req.Header.Get(load.IDHeader)+"-01")
+	if req.Body != nil {
+		req.Body = &struct{ io.ReadCloser }{req.Body} // to count bytes; it hides that they are in memory
+	}
 	resp, err := t.next.RoundTrip(req)
 	if err == nil {
 		resp.Body = &struct{ io.ReadCloser }{resp.Body}

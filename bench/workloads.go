@@ -37,6 +37,7 @@ var workloads = []workload{
 	{name: "h1/slow-backend", protocol: h1, callers: 200, reply: small, style: delayed},
 	{name: "h1/go-server", protocol: h1, callers: 64, reply: small, goServer: true},
 	{name: "h1/middleware", protocol: h1, callers: 64, reply: small, via: middleware},
+	{name: "h1/middleware-post", protocol: h1, callers: 64, reply: small, upload: 512, via: middleware},
 	{name: "h1/reverse-proxy", protocol: h1, callers: 64, reply: small, via: reverseProxy},
 	{name: "h1/wrapped-conn", protocol: h1, callers: 64, reply: small, via: wrappedConn},
 	{name: "h1/2-cores", protocol: h1, callers: 64, reply: small, twoCores: true},
@@ -62,6 +63,7 @@ var workloads = []workload{
 	{name: "h2/1000-callers", protocol: h2, callers: 1000, reply: small},
 	{name: "h2/gzip-json", protocol: h2, callers: 100, reply: 8 * kB, style: gzipped},
 	{name: "h2/roundtrip", protocol: h2, callers: 100, reply: small, via: roundTrip, headers: noHeaders},
+	{name: "h2/middleware-post", protocol: h2, callers: 100, reply: small, upload: 512, via: middleware},
 	{name: "h2/many-headers", protocol: h2, callers: 100, reply: small, headers: manyHeaders},
 	{name: "h2/slow-backend", protocol: h2, callers: 200, reply: small, style: delayed},
 	{name: "h2/go-server", protocol: h2, callers: 100, reply: small, goServer: true},
@@ -100,7 +102,7 @@ const (
 	clientDeadline approach = iota // http.Client, with a deadline in the context
 	roundTrip                      // the transport alone, with no deadline
 	clientTimeout                  // http.Client with Timeout
-	middleware                     // a RoundTripper that clones the request and wraps the body
+	middleware                     // a RoundTripper that clones the request and wraps the bodies
 	reverseProxy                   // httputil.ReverseProxy
 	connectProxy                   // a CONNECT tunnel
 	wrappedConn                    // a DialContext that returns its own net.Conn type
