@@ -175,7 +175,11 @@ func (t *Transport) engineConfig() allocation.Config {
 			SingleUse:       t.DisableKeepAlives,
 			StrictStreams:   h2Config.StrictMaxConcurrentRequests,
 		},
-		HTTP1: h1.Config{ReadBufferSize: positiveOr(t.ReadBufferSize, defaultReadBuffer), MaxHeadBytes: t.maxHeadBytes()},
+		HTTP1: h1.Config{
+			ReadBufferSize: positiveOr(t.ReadBufferSize, defaultReadBuffer),
+			GrowReadBuffer: t.ReadBufferSize <= 0,
+			MaxHeadBytes:   t.maxHeadBytes(),
+		},
 		HTTP2: h2.Config{
 			MaxHeadBytes:     t.maxHeadBytes(),
 			DecoderTableSize: withinOr(h2Config.MaxDecoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),

@@ -130,11 +130,17 @@ func (c *Call) settleTimeout(err error) error {
 	if c.cancel == nil || err != context.DeadlineExceeded {
 		return err
 	}
-	// In steps, so that a process that was suspended does not wake up with the time gone.
-	for range 10 {
-		if closedWithin(c.cancel, 500*time.Microsecond) {
-			break
-		}
+	// The deadline may instead be the caller's own, and then the wait is wasted.
+	// It is short for as long as that was so the last time.
+	steps := 50
+	if c.engine.ownDeadlines.Load() {
+		steps = 3
 	}
+	// In steps, so that a process that was suspended does not wake up with the time gone.
+	fired := false
+	for ; steps > 0 && !fired; steps-- {
+		fired = closedWithin(c.cancel, time.Millisecond)
+	}
+	c.engine.ownDeadlines.Store(!fired)
 	return err
 }

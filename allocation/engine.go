@@ -42,7 +42,8 @@ type Engine struct {
 	calls     registry
 	coalescer *coalescer // nil unless configured
 
-	leftRefuser atomic.Int64 // when, in Unix nanoseconds
+	ownDeadlines atomic.Bool  // see settleTimeout
+	leftRefuser  atomic.Int64 // when, in Unix nanoseconds
 }
 
 // NewEngine returns an engine with an empty pool.

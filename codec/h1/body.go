@@ -93,7 +93,8 @@ func (s *stream) readMore(p []byte) (n int, err error) {
 
 func (s *stream) growIfFast() {
 	// TLS gives a record at a time, however much room there is.
-	if cap(s.in.B) >= bulkBufferSize || s.conn.wire.Layered() || s.framing == byLength && s.remaining < 2*bulkAfter {
+	if !s.conn.config.GrowReadBuffer || cap(s.in.B) >= bulkBufferSize || s.conn.wire.Layered() ||
+		s.framing == byLength && s.remaining < 2*bulkAfter {
 		return
 	}
 	if s.recent >= bulkAfter && time.Since(s.recentSince) < bulkWithin {

@@ -17,6 +17,7 @@ import (
 // Config holds the settings of a connection.
 type Config struct {
 	ReadBufferSize int
+	GrowReadBuffer bool // for long bodies that are read quickly
 	MaxHeadBytes   int
 }
 
