@@ -11,7 +11,6 @@ import (
 	"net/http/httptest"
 	"net/http/httptrace"
 	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -113,9 +112,7 @@ func (l maskedListener) Accept() (net.Conn, error) {
 func TestCustomConnections(t *testing.T) {
 	kinds := map[string]func(*testing.T) (net.Listener, func() net.Conn){
 		"Unix socket": func(t *testing.T) (net.Listener, func() net.Conn) {
-			dir := must(os.MkdirTemp("", "")) // t.TempDir is too long for a socket's path
-			t.Cleanup(func() { os.RemoveAll(dir) })
-			l := must(net.Listen("unix", filepath.Join(dir, "s")))
+			l := listenUnix(t)
 			return l, func() net.Conn { return must(net.Dial("unix", l.Addr().String())) }
 		},
 		"net.Pipe": func(*testing.T) (net.Listener, func() net.Conn) {

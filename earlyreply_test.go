@@ -142,6 +142,43 @@ func TestClosingTheResponseStopsAnHTTP2Upload(t *testing.T) {
 	})
 }
 
+// Programs return a request's buffer to a pool once they have closed its response.
+func TestBufferIsTheCallersAgainAfterClose(t *testing.T) {
+	eachMedium(t, allMedia, func(t *testing.T, m medium) {
+		p := startPeer(t, m, driven)
+		payload := make([]byte, len(largeUpload))
+		reply := p.start(p.request(http.MethodPost, "/", bytes.NewReader(payload)))
+		c := p.accept()
+		c.play(takeHead, answerWith(200, "early"))
+		wantReply{Body: "early"}.check(t, await(t, reply))
+		for i := range payload {
+			payload[i] = 'x'
+		}
+		if c.play(takeBody); c.req.complete || bytes.IndexByte(c.req.body, 'x') >= 0 {
+			t.Error("the upload went on after Close")
+		}
+	})
+}
+
+// A handler that stops its producer on a refusal still wants to read why it was refused.
+func TestRefusalOutlivesTheUploadsFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := startPeer(t, h2Bubble, driven)
+		body, feed := io.Pipe()
+		head := p.open(p.request(http.MethodPost, "/", body))
+		c := p.accept()
+		c.play(takeHead, sendHead(":status", "403"))
+		reply := await(t, head)
+		feed.CloseWithError(errors.New("the producer was stopped"))
+		settle()
+		c.play(sendData("why"), endStream)
+		wantReply{Status: 403, Body: "why"}.check(t, reply.finish())
+		if c.play(takeBody); c.req.complete {
+			t.Error("the upload looks complete")
+		}
+	})
+}
+
 // A slowReader waits before its first read.
 type slowReader struct {
 	wait time.Duration

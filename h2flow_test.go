@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"golang.org/x/net/http2"
 )
@@ -250,5 +252,42 @@ func TestHTTP2WideWindowsAreBounded(t *testing.T) {
 		if total <= streams*unreadPerStream || total > streams*unreadPerStream+shared {
 			t.Errorf("the windows add up to %d, want them widened by at most %d", total, shared)
 		}
+	})
+}
+
+// Streams that were fast once must not keep the shared budget from those that are fast now.
+func TestHTTP2SlowStreamGivesItsWideWindowBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, c := drivenHTTP2(t, h2Bubble)
+		head := p.open(p.request(http.MethodGet, "/", nil))
+		c.play(takeRequest, sendOK())
+		res := await(t, head).res
+		defer res.Body.Close()
+		go io.Copy(io.Discard, res.Body)
+		c.play(sendData(string(largeUpload[:1<<20])))
+		if c.quiesce(); c.room() <= unreadPerStream {
+			t.Fatalf("a fast stream's window is only %d", c.room())
+		}
+		for range 40 {
+			time.Sleep(time.Second)
+			c.play(sendData(string(largeUpload[:128<<10])))
+		}
+		if c.quiesce(); c.room() > unreadPerStream {
+			t.Errorf("a slow stream's window is still %d", c.room())
+		}
+	})
+}
+
+// A server that reads an upload in small pieces may return window for each.
+func TestHTTP2EarnedWindowUpdatesAreNoFlood(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size, piece = 4 << 20, 256
+		p, c := drivenHTTP2(t, h2Bubble, streamWindow(size))
+		c.play(beStingy, grantConn(size))
+		reply := p.start(p.request(http.MethodPost, "/", bytes.NewReader(largeUpload[:size])))
+		c.play(takeRequest)
+		c.play(slices.Repeat(peerScript{grantConn(piece)}, size/piece)...)
+		c.play(answerWith(200, "ok"))
+		wantReply{Body: "ok"}.check(t, await(t, reply))
 	})
 }

@@ -166,6 +166,22 @@ func TestUnreadPingAnswersAreBounded(t *testing.T) {
 	})
 }
 
+func TestRequestsLeaveAnHTTP2ServerThatReadsNone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, _ := drivenHTTP2(t, h2Bubble)
+		const size = 1 << 20
+		for queued := 0; p.connCount() == 1; queued += size {
+			if queued > 11<<20 { // 8 MiB, the one that passes it, the one being written and the one that leaves
+				t.Fatalf("%d bytes of requests are queued", queued)
+			}
+			req := p.request(http.MethodGet, "/", nil)
+			req.Header.Set("X", strings.Repeat("~", size))
+			p.start(req)
+			synctest.Wait()
+		}
+	})
+}
+
 // A sizedResponse is a kind of response that is valid at any size, up to a limit.
 type sizedResponse struct {
 	name   string

@@ -203,6 +203,16 @@ func TestPoolQueueLimitSparesRequestsWithADial(t *testing.T) {
 	})
 }
 
+func TestPoolQueueLimitBoundsTheWaitForDials(t *testing.T) {
+	eachSim(t, func(t *testing.T, n *simNet) {
+		n.tr.MaxQueuedPerHost = 3
+		n.dialDelay = func(int) time.Duration { return 100 * time.Millisecond }
+		calls := n.startMany("a", 3)
+		n.wantRefused("a", sluice.ErrQueueFull)
+		n.finishAll(calls)
+	})
+}
+
 func TestPoolDialsReplacementForWaiter(t *testing.T) {
 	for name, lose := range map[string]func(*simNet, *simCall){
 		"server says close": func(n *simNet, c *simCall) {

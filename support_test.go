@@ -12,6 +12,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -185,6 +187,13 @@ func dialOnly(l net.Listener, asked *journal) dialFunc {
 		asked.add("%s %s", network, addr)
 		return new(net.Dialer).DialContext(ctx, l.Addr().Network(), l.Addr().String())
 	}
+}
+
+// listenUnix opens a Unix socket, which the caller must close.
+func listenUnix(t testing.TB) net.Listener {
+	dir := must(os.MkdirTemp("", "")) // t.TempDir is too long for a socket's path
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	return must(net.Listen("unix", filepath.Join(dir, "s")))
 }
 
 // acceptEach runs serve for each connection to l, and then closes it. Cleanup

@@ -2,9 +2,11 @@ package sluice_test
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"net/http"
+	"reflect"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -15,9 +17,13 @@ import (
 	"golang.org/x/net/http2"
 )
 
+func redirectTo(url string) peerStep {
+	return say("HTTP/1.1 307 Temporary Redirect\r\nLocation: " + url + "\r\nContent-Length: 0\r\n\r\n")
+}
+
 func TestUnsentProvesThatNothingWasProcessed(t *testing.T) {
 	post := func(p *peer) *http.Request { return p.request(http.MethodPost, "/", strings.NewReader("payload")) }
-	redirect := say("HTTP/1.1 307 Temporary Redirect\r\nLocation: https://example.test/\r\nContent-Length: 0\r\n\r\n")
+	failing := func(err error) tripFunc { return func(*http.Request) (*http.Response, error) { return nil, err } }
 	refuseDials := func(p *peer, after int32) {
 		var dials atomic.Int32
 		dial := p.tr.DialContext
@@ -69,8 +75,21 @@ func TestUnsentProvesThatNothingWasProcessed(t *testing.T) {
 			refuseDials(p, 1)
 			return post(p)
 		}, true},
-		"redirect and then a failed dial": {h1, peerScript{takeRequest, redirect}, func(p *peer) *http.Request {
+		"redirect and then a failed dial": {h1, peerScript{takeRequest, redirectTo("https://example.test/")}, func(p *peer) *http.Request {
 			refuseDials(p, 1)
+			return post(p)
+		}, false},
+		"redirect and then an untrusted certificate": {https1, peerScript{takeRequest, redirectTo("https://other.test/")}, post, false},
+		"registered protocol's failed dial": {h1, nil, func(p *peer) *http.Request {
+			p.tr.RegisterProtocol("http", failing(&net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}))
+			return post(p)
+		}, true},
+		"registered protocol's own error": {h1, nil, func(p *peer) *http.Request {
+			p.tr.RegisterProtocol("http", failing(errors.New("no luck")))
+			return post(p)
+		}, false},
+		"redirect and then a registered protocol's failed dial": {h1, peerScript{takeRequest, redirectTo("other://example.test/")}, func(p *peer) *http.Request {
+			p.tr.RegisterProtocol("other", failing(&net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}))
 			return post(p)
 		}, false},
 		"lost attempt and then a failed dial": {h1, peerScript{serveOne, takeRequest, hangUp}, func(p *peer) *http.Request {
@@ -112,4 +131,21 @@ func TestUnsentIsPerRequest(t *testing.T) {
 			t.Errorf("Unsent is %v for the request in flight, %v for the later one and %v for nil", sluice.Unsent(err), sluice.Unsent(unsent), sluice.Unsent(nil))
 		}
 	})
+}
+
+// Libraries assert these types, and such an error is marked as not Unsent after a redirect.
+func TestErrorsKeepTheirTypeAfterARedirect(t *testing.T) {
+	tr := newTransport(t, https1)
+	tr.TLSClientConfig.RootCAs = newAuthority().roots
+	for url, want := range map[string]error{
+		"http://" + refusingAddr(t):                                       &net.OpError{},
+		startServer(t, https1, replyOK).URL:                               &tls.CertificateVerificationError{},
+		"https://" + startServer(t, h1, replyOK).Listener.Addr().String(): tls.RecordHeaderError{},
+	} {
+		req := newRequest(t, http.MethodGet, url, nil)
+		req.Response = &http.Response{StatusCode: http.StatusFound}
+		if err := roundTripError(t, tr, req); reflect.TypeOf(err) != reflect.TypeOf(want) || sluice.Unsent(err) {
+			t.Errorf("got a %T for which Unsent is %v, want a %T for which it is false", err, sluice.Unsent(err), want)
+		}
+	}
 }

@@ -2,9 +2,12 @@ package sluice_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"math"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -129,6 +132,27 @@ func TestUploadReadErrorReachesTheCaller(t *testing.T) {
 	})
 }
 
+func TestUploadThatDeclaresTheLargestLengthFails(t *testing.T) {
+	eachModeInBubble(t, func(t *testing.T, m mode) {
+		f := newMemFixture(t, m, replyDigest)
+		req := newRequest(t, "POST", f.url, spyOn("text"))
+		req.ContentLength = math.MaxInt64
+		assertErrorText(t, roundTripError(t, f.tr, req), "with Body length 4")
+	})
+}
+
+// The kernel's error for a file must not pass for the socket's, which would
+// leave client and server waiting for each other.
+func TestUploadOfAnUnreadableFileFails(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, replyDigest)
+		path := fileHolding(t, "text").(*os.File).Name()
+		req := newRequest(t, "PUT", f.url, must(os.OpenFile(path, os.O_WRONLY, 0)))
+		req.ContentLength = 4
+		assertErrorText(t, await(t, fetchInBackground(f.client, req)), "read "+path)
+	})
+}
+
 func TestRequestTrailers(t *testing.T) {
 	eachMode(t, func(t *testing.T, m mode) {
 		f := newFixture(t, m, func(w http.ResponseWriter, r *http.Request) {
@@ -173,6 +197,26 @@ func TestLargeEchoDoesNotDeadlock(t *testing.T) {
 		echoed := readBody(t, send(t, f.client, newRequest(t, "POST", f.url, strings.NewReader(data))))
 		assertEqual(t, "the echo is whole", echoed == data, true)
 	})
+}
+
+// A body that usually goes in one write with its head must not, if that write could block.
+func TestSmallSendBufferDoesNotDeadlock(t *testing.T) {
+	// The server sends more than its buffer holds before it reads. Unlike TCP's,
+	// the bytes in a Unix socket count against the sender's buffer until they are read.
+	data, greeting := noise(60<<10), noise(4<<20)
+	l := listenUnix(t)
+	f := newFixture(t, h1, func(w http.ResponseWriter, r *http.Request) {
+		http.NewResponseController(w).EnableFullDuplex()
+		writeNow(w, greeting)
+		replyDigest(w, r)
+	}, onListener(l))
+	f.tr.DialContext = func(context.Context, string, string) (net.Conn, error) {
+		c := must(net.DialUnix("unix", nil, l.Addr().(*net.UnixAddr)))
+		return c, c.SetWriteBuffer(4 << 10)
+	}
+	f.client.Timeout = watchdog
+	got := readBody(t, send(t, f.client, newRequest(t, "POST", "http://example.test", strings.NewReader(data))))
+	assertEqual(t, "the answer is whole", got == greeting+digestOf(data), true)
 }
 
 func echoAsItComes(w http.ResponseWriter, r *http.Request) {
