@@ -106,6 +106,7 @@ type Conn struct {
 	encoder       *encoder       // of header blocks
 	out           *buffer.Buffer // frames that the writer has not yet taken; nil if none
 	batchesTaken  uint64         // out is batch number batchesTaken+1
+	lastBatchSize int            // the best guess at the next one's
 	queuedReplies int            // acknowledgements in out
 	hasOutput     sync.Cond      // the writer waits on it
 	canUpload     sync.Cond      // uploads wait on it for window, or for room in out

@@ -30,7 +30,7 @@ func (c *outbox) Write(p []byte) (int, error) {
 		return len(p), nil
 	}
 	if c.out == nil {
-		c.out = buffer.Get(max(len(p), tlsRecordSize))
+		c.out = buffer.Get(max(len(p), c.lastBatchSize))
 		c.hasOutput.Signal()
 	} else if len(p) > len(c.out.Room()) {
 		small := c.out
@@ -84,6 +84,7 @@ func (c *Conn) takeBatch() *buffer.Buffer {
 		c.mu.Lock()
 	}
 	batch := c.out
+	c.lastBatchSize = min(c.queuedLocked(), maxQueuedData)
 	c.out, c.queuedReplies = nil, 0
 	if c.err == nil {
 		c.batchesTaken++
