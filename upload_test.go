@@ -12,8 +12,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 )
 
 func TestUploadSources(t *testing.T) {
@@ -75,6 +77,45 @@ func TestUploadSendsBodyRatherThanGetBody(t *testing.T) {
 		req.Body = body
 		assertEqual(t, "upload", readBody(t, send(t, f.client, req)), digestOf("after!"))
 		body.assertClosedOnce(t)
+	})
+}
+
+type writeCounter struct {
+	net.Conn
+	writes *atomic.Int32
+}
+
+func (c writeCounter) Write(p []byte) (int, error) {
+	c.writes.Add(1)
+	return c.Conn.Write(p)
+}
+
+func TestShortWrappedBodySharesAWriteWithItsHead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := startPeer(t, h1Bubble)
+		var writes atomic.Int32
+		p.wrapConns(func(c net.Conn) net.Conn { return writeCounter{c, &writes} })
+		req := p.request(http.MethodPost, "/", strings.NewReader("payload"))
+		req.Body = &spyBody{Reader: req.Body}
+		wantReply{Body: "/payload"}.check(t, p.do(req))
+		assertEqual(t, "writes", writes.Load(), 1)
+	})
+}
+
+func TestHeadDoesNotWaitForAWrappedBodyThatBlocks(t *testing.T) {
+	eachMedium(t, h1Media, func(t *testing.T, m medium) {
+		p := startPeer(t, m, driven)
+		req := p.request(http.MethodPost, "/", strings.NewReader("payload"))
+		var feed *io.PipeWriter
+		req.Body, feed = io.Pipe()
+		reply := p.start(req)
+		c := p.accept()
+		c.play(takeHead)
+		io.WriteString(feed, "payload")
+		c.play(takeBody) // nor do the last bytes wait for long
+		feed.Close()
+		c.play(answerHonestly)
+		wantReply{Body: "/payload"}.check(t, await(t, reply))
 	})
 }
 

@@ -39,9 +39,8 @@ type Stream interface {
 	// Trailer returns the trailers, if any, after io.EOF.
 	Trailer() http.Header
 
-	// WriteHead sends the head of a request that is uploading.
-	WriteHead() error
-	// WriteBody sends a piece of the body.
+	// WriteBody sends a piece of the body, which may be empty. The first
+	// write of a request that is uploading sends its head too.
 	WriteBody(p []byte) error
 	// WriteLast sends the last piece, which may be empty, and the trailers.
 	WriteLast(p []byte, trailer []Field) error

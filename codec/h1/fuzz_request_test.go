@@ -96,8 +96,8 @@ func write(t *testing.T, req *http.Request, checked *codec.Request, body string)
 		return conn.out.String()
 	}
 	trailer, err := codec.TrailerFields(req.Trailer)
-	if err == nil {
-		err = s.WriteHead()
+	if err == nil && (!checked.HasBody || len(body)%2 == 0) { // or else the head goes with the first piece
+		err = s.WriteBody(nil)
 	}
 	if err == nil && checked.HasBody {
 		if err = s.WriteBody([]byte(body[:len(body)/2])); err == nil {

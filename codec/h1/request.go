@@ -32,7 +32,7 @@ func newStream(c *Conn, req *codec.Request) (s *stream, uploading bool) {
 	if req.Trace != nil {
 		s.firstByte = req.Trace.GotFirstResponseByte
 	}
-	s.out = buffer.Get(2<<10 + min(len(req.Payload), maxInline))
+	s.out = buffer.Get(2<<10 + int(min(max(req.Length, 0), maxInline)))
 	s.out.B = appendHead(s.out.B, req, s.chunkedOut)
 
 	whole := !req.HasBody || req.Payload != nil && !s.chunkedOut
@@ -120,8 +120,9 @@ func appendHead(b []byte, req *codec.Request, chunked bool) []byte {
 	return append(w.b, "\r\n"...)
 }
 
-// WriteHead implements [codec.Stream].
-func (s *stream) WriteHead() error {
+// writeHead sends the head and, in the same write, the start of the body.
+func (s *stream) writeHead(start []byte) error {
+	s.out.B = append(s.out.B, start...)
 	s.wrote.Store(true) // before the write, so that Progress errs on the safe side
 	n, err := s.conn.wire.Write(s.out.B)
 	s.out.Free()
@@ -134,11 +135,13 @@ func (s *stream) WriteHead() error {
 }
 
 func (s *stream) write(p []byte) error {
-	if len(p) == 0 {
-		return nil
-	}
 	s.writing.Store(true)
 	defer s.writing.Store(false)
+	if s.out != nil {
+		return s.writeHead(p)
+	} else if len(p) == 0 {
+		return nil
+	}
 	_, err := s.conn.wire.Write(p)
 	if err != nil {
 		s.failWrite(err)

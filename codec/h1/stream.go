@@ -51,7 +51,7 @@ func (s *stream) OnQuiet() bool {
 	s.inline = false
 	// After a failed write the server may still have answered, unless it saw
 	// nothing of the request.
-	return s.WriteHead() == nil || s.wrote.Load()
+	return s.writeHead(nil) == nil || s.wrote.Load()
 }
 
 // send sends an inline request and reads the first bytes of the response.

@@ -225,10 +225,7 @@ func (s *stream) endSendingLocked() {
 	}
 }
 
-// WriteHead implements [codec.Stream]. Open has queued the head.
-func (s *stream) WriteHead() error { return nil }
-
-// WriteBody implements [codec.Stream].
+// WriteBody implements [codec.Stream]. Open has queued the head.
 func (s *stream) WriteBody(p []byte) error { return s.write(p, false) }
 
 // WriteLast implements [codec.Stream].

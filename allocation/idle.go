@@ -1,0 +1,27 @@
+package allocation
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/pool"
+)
+
+// An idleTimer applies BodyIdleTimeout to the waits of one goroutine at a time.
+type idleTimer struct{ timer *time.Timer }
+
+func (t *idleTimer) start(a *StreamAllocation) {
+	switch timeout := a.call.engine.config.BodyIdleTimeout; {
+	case timeout == 0:
+	case t.timer == nil:
+		t.timer = time.AfterFunc(timeout, func() { a.fail(codec.ErrBodyIdleTimeout, pool.Aborted) })
+	default:
+		t.timer.Reset(timeout)
+	}
+}
+
+func (t *idleTimer) stop() {
+	if t.timer != nil {
+		t.timer.Stop()
+	}
+}
