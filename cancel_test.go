@@ -220,7 +220,7 @@ func TestCancelOnTheRealClock(t *testing.T) {
 	for moodName, mood := range map[string]struct {
 		busy     bool
 		patience time.Duration
-	}{"quiet": {false, 20 * time.Millisecond}, "busy, young": {true, 2 * time.Millisecond}, "busy, old": {true, 20 * time.Millisecond}} {
+	}{"quiet": {false, 20 * time.Millisecond}, "busy, young": {true, 2 * time.Millisecond}, "busy, old": {true, 70 * time.Millisecond}} {
 		for phaseName, p := range phases {
 			var running sync.WaitGroup
 			for name, c := range cancellers {

@@ -195,7 +195,7 @@ func (t *Transport) engineConfig() allocation.Config {
 		Balance: t.Balance,
 		Coalesce: t.CoalesceConnections && !tlsConfig.InsecureSkipVerify && tlsConfig.ServerName == "" &&
 			!route.DecidesPerHandshake(tlsConfig),
-		HeaderTimeout:   t.ResponseHeaderTimeout,
+		HeaderTimeout:   max(t.ResponseHeaderTimeout, 0),
 		ContinueTimeout: t.ExpectContinueTimeout,
 		BodyIdleTimeout: t.BodyIdleTimeout,
 		MaxHeadBytes:    t.maxHeadBytes(),

@@ -1,8 +1,10 @@
 package allocation
 
 import (
+	"cmp"
 	"context"
 	"io"
+	"math"
 	"net/http"
 	"net/http/httptrace"
 	"sync"
@@ -54,9 +56,13 @@ func (e *Engine) Begin(req *http.Request, body io.ReadCloser, head *codec.Reques
 		return nil, err
 	}
 	// Done is not called on a context with a deadline, as that would allocate its channel.
-	_, hasDeadline := ctx.Deadline()
+	deadline, hasDeadline := ctx.Deadline()
 	needsWatch := hasDeadline || c.cancel != nil || e.config.HeaderTimeout > 0 || ctx.Done() != nil
-	ok, watchNow := e.calls.add(c, needsWatch, now)
+	timeLeft := cmp.Or(e.config.HeaderTimeout, math.MaxInt64)
+	if hasDeadline {
+		timeLeft = min(timeLeft, deadline.Sub(now))
+	}
+	ok, watchNow := e.calls.add(c, needsWatch, timeLeft, now)
 	if !ok {
 		return nil, pool.ErrClosed
 	}

@@ -13,6 +13,8 @@ import (
 // so one timer polls the young calls and starts watching those that last.
 const (
 	pollInterval = 5 * time.Millisecond
+	// pollFor is the age by which polling a call has cost about as much as watching it.
+	pollFor = 50 * time.Millisecond
 	// busyGap is the time between calls below which they share the timer's cost.
 	busyGap = time.Millisecond
 )
@@ -42,7 +44,7 @@ type callList struct{ head *Call }
 type listed struct {
 	list       *callList
 	prev, next *Call
-	polled     bool
+	watchAt    time.Time
 }
 
 func (l *callList) add(c *Call) {
@@ -66,9 +68,9 @@ func (l *callList) remove(c *Call) {
 	c.listed = listed{}
 }
 
-// add lists c unless the registry is closed. If c needs watching and
-// watchNow is false, the registry sees to it.
-func (r *registry) add(c *Call, needsWatch bool, now time.Time) (ok, watchNow bool) {
+// add lists c unless the registry is closed. If c needs watching and watchNow
+// is false, the registry sees to it before a timeout that is timeLeft away.
+func (r *registry) add(c *Call, needsWatch bool, timeLeft time.Duration, now time.Time) (ok, watchNow bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.drained != nil {
@@ -79,11 +81,12 @@ func (r *registry) add(c *Call, needsWatch bool, now time.Time) (ok, watchNow bo
 	busy := !c.inBubble && gap < busyGap
 	r.count++
 	c.crowded = busy && gap < crowdGap && r.count >= crowdSize
-	if r.lastBegin = now; !needsWatch || !busy {
+	if r.lastBegin = now; !needsWatch || !busy || timeLeft <= 2*pollInterval {
 		r.others.add(c)
 		return true, needsWatch
 	}
 	r.young.add(c)
+	c.listed.watchAt = now.Add(min(pollFor, timeLeft-2*pollInterval))
 	if r.poller == nil {
 		r.poller = time.AfterFunc(pollInterval, r.poll)
 	} else if !r.polling {
@@ -131,16 +134,16 @@ func (r *registry) isClosed() bool {
 }
 
 func (r *registry) poll() {
+	now := time.Now()
 	var newer, older []*Call
 	r.mu.Lock()
 	for c := r.young.head; c != nil; {
 		next := c.listed.next
-		if c.listed.polled {
+		if now.After(c.listed.watchAt) {
 			r.young.remove(c)
 			r.others.add(c)
 			older = append(older, c)
 		} else {
-			c.listed.polled = true
 			newer = append(newer, c)
 		}
 		c = next
