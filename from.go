@@ -34,7 +34,7 @@ func From(src *http.Transport) *Transport {
 		WriteBufferSize:        src.WriteBufferSize,
 		ReadBufferSize:         src.ReadBufferSize,
 		ForceAttemptHTTP2:      src.ForceAttemptHTTP2,
-		HTTP2:                  src.HTTP2,
+		HTTP2:                  http2ConfigOf(src),
 		Protocols:              src.Protocols,
 	}
 	//lint:ignore SA1019 programs still set these.

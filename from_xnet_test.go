@@ -1,0 +1,40 @@
+//lint:file-ignore SA1019 libraries still configure HTTP/2 this way.
+
+package sluice_test
+
+import (
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/sluice/sluice"
+	"golang.org/x/net/http2"
+)
+
+func TestFromCarriesXNetSettings(t *testing.T) {
+	old := &http.Transport{HTTP2: &http.HTTP2Config{PingTimeout: 9 * time.Second}}
+	x := must(http2.ConfigureTransports(old))
+	x.ReadIdleTimeout, x.PingTimeout, x.WriteByteTimeout = time.Second, 2*time.Second, 3*time.Second
+	x.MaxDecoderHeaderTableSize, x.MaxEncoderHeaderTableSize, x.MaxReadFrameSize = 100, 200, 1<<20
+	var counted journal
+	x.StrictMaxConcurrentStreams, x.CountError = true, func(kind string) { counted.add("%s", kind) }
+
+	got := *sluice.From(old).HTTP2
+	got.CountError("kind")
+	assertEqual(t, "errors counted", counted.all(), []string{"kind"})
+	got.CountError = nil
+	assertEqual(t, "HTTP2", got, http.HTTP2Config{
+		SendPingTimeout: time.Second, PingTimeout: 9 * time.Second, WriteByteTimeout: 3 * time.Second,
+		MaxDecoderHeaderTableSize: 100, MaxEncoderHeaderTableSize: 200, MaxReadFrameSize: 1 << 20,
+		StrictMaxConcurrentRequests: true,
+	})
+	assertEqual(t, "the source's HTTP2", *old.HTTP2, http.HTTP2Config{PingTimeout: 9 * time.Second})
+}
+
+func TestFromTakesNoSettingsFromOtherRegisteredProtocols(t *testing.T) {
+	for _, rt := range []http.RoundTripper{http.NewFileTransport(http.Dir(".")), tripFunc(nil), sluice.New(), (*http.Transport)(nil)} {
+		old := new(http.Transport)
+		old.RegisterProtocol("https", rt)
+		assertEqual(t, "HTTP2", sluice.From(old).HTTP2, nil)
+	}
+}
