@@ -173,6 +173,24 @@ func TestWriteBufferSizeBoundsReadsOfTheBody(t *testing.T) {
 	})
 }
 
+// Progress bars show these steps.
+func TestStreamedBodyIsReadInStepsThatGrow(t *testing.T) {
+	const k = 1 << 10
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, replyDigest)
+		steps, source := make(chan int, 100), strings.NewReader(noise(256*k))
+		req := newRequest(t, "POST", f.url, readFunc(func(p []byte) (int, error) {
+			n, err := source.Read(p)
+			steps <- n
+			return n, err
+		}))
+		readBody(t, send(t, f.client, req))
+		for _, want := range []int{32 * k, 32 * k, 32 * k, 32 * k, 64 * k, 64 * k, 0} {
+			assertEqual(t, "bytes read", await(t, steps), want)
+		}
+	})
+}
+
 // A readSizeConn notes the largest buffer that it is asked to fill.
 type readSizeConn struct {
 	net.Conn

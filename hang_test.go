@@ -290,3 +290,15 @@ func TestPeriodicPingsOnRequest(t *testing.T) {
 		})
 	})
 }
+
+func TestLostPingIsRetriedUnlessHealthChecksAreConfigured(t *testing.T) {
+	for interval, want := range map[time.Duration]wantReply{0: {Body: "/"}, time.Minute: {Error: "http2: client connection lost"}} {
+		synctest.Test(t, func(t *testing.T) {
+			p := startPeer(t, h2Bubble, peerScript{serveOne, goDeaf, ignoreRequests})
+			p.tr.HTTP2 = &http.HTTP2Config{SendPingTimeout: interval}
+			p.wantHonest("/warm")
+			time.Sleep(20 * time.Second)
+			want.check(t, p.do(p.request(http.MethodGet, "/", nil)))
+		})
+	}
+}

@@ -250,6 +250,8 @@ func (a *StreamAllocation) failedInFlight(report Report) Report {
 	}
 	report.Progress = a.stream.Progress()
 	a.blameRoute(report)
+	// Who configures health checks has set a bound on the wait, and looks for this error.
+	report.Final = report.Err == codec.ErrConnectionLost && report.Progress == codec.Unanswered && a.call.engine.config.HTTP2.PingInterval > 0
 	if cause := a.call.cancellation(); cause != nil {
 		report.Err, report.Final = cause, true
 	}

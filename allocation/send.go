@@ -11,8 +11,10 @@ import (
 )
 
 const (
-	// firstReadSize keeps a trickling body from holding a large buffer.
-	firstReadSize = 16 << 10
+	// A streamed body is read in net/http's steps, which progress reports show,
+	// until it proves long and fast enough to be worth a larger buffer.
+	firstReadSize = 32 << 10
+	growAfter     = 128 << 10
 	// maxPiece is the most of an in-memory body that is written at once, and
 	// watchedPiece the most under BodyIdleTimeout, which sees only whole writes.
 	maxPiece     = 1 << 20
@@ -134,7 +136,7 @@ func (u *upload) sendStream() error {
 	limit := u.a.call.engine.config.WriteBufferSize
 	size := min(limit, firstReadSize)
 	if u.length > 0 {
-		size = int(min(int64(limit)-1, u.length)) + 1
+		size = int(min(int64(size)-1, u.length)) + 1
 	}
 	buf := buffer.Get(size)
 	defer func() { buf.Free() }()
@@ -162,7 +164,7 @@ func (u *upload) sendStream() error {
 			return u.finish(piece)
 		case !u.write(piece):
 			return nil
-		case n == size && size < limit:
+		case n == size && size < limit && total >= growAfter:
 			buf.Free()
 			buf, size = buffer.Get(limit), limit
 		}

@@ -36,7 +36,7 @@ func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *u
 	}
 	// Such a body is usually in memory, behind middleware that counts its bytes.
 	// Having read it costs no retry, since it can be had again.
-	u.holdsHead = u.source != nil && a.call.req.GetBody != nil && 0 < u.length && u.length <= firstReadSize &&
+	u.holdsHead = u.source != nil && a.call.req.GetBody != nil && 0 < u.length && u.length < firstReadSize &&
 		!awaitsContinue && !a.conn.Link.HTTP2
 	return u
 }

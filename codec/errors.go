@@ -15,8 +15,8 @@ var (
 	ErrFromPeer         = errors.New("received from peer") // the Cause of a stream error
 	ErrMalformed        = errors.New("malformed HTTP response")
 	ErrScheme           = errors.New("unsupported protocol scheme")
-	ErrInvalidHeader    = errors.New("sluice: invalid header")
-	ErrInvalidTrailer   = errors.New("sluice: invalid trailer")
+	ErrInvalidHeader    = errors.New("net/http: invalid header")
+	ErrInvalidTrailer   = errors.New("net/http: invalid trailer")
 	ErrCanceled         = errors.New("net/http: request canceled")
 	ErrBodyClosed       = errors.New("http: read on closed response body")
 

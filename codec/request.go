@@ -154,7 +154,7 @@ func (r *Request) setTarget(req *http.Request) (err error) {
 		r.Idempotent = true
 	default:
 		if !httpguts.ValidHeaderFieldName(r.Method) {
-			return fmt.Errorf("sluice: invalid method %q", r.Method)
+			return fmt.Errorf("net/http: invalid method %q", r.Method)
 		}
 	}
 	u := req.URL
