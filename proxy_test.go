@@ -318,3 +318,14 @@ func TestNewUsesTheEnvironmentsProxy(t *testing.T) {
 		assertErrorText(t, roundTripError(t, tr, newRequest(t, "GET", url, nil)), want)
 	}
 }
+
+func TestProxyFunctionMayAddHeaders(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, func(w http.ResponseWriter, r *http.Request) { io.WriteString(w, r.Header.Get("Added")) })
+		f.tr.Proxy = func(r *http.Request) (*url.URL, error) {
+			r.Header.Set("Added", "by Proxy")
+			return nil, nil
+		}
+		assertEqual(t, "header", get(t, f.client, f.url), "by Proxy")
+	})
+}

@@ -33,7 +33,8 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		body = rewound
 	}
 
-	if err := checkURL(req); err != nil {
+	proxy, err := t.settings.proxyFor(req) // first, since some Proxy functions add headers
+	if err != nil {
 		return nil, reject(req, body, err)
 	}
 	head, err := codec.NewRequest(req)
@@ -41,7 +42,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, reject(req, body, err)
 	}
 	defer head.Free()
-	target, err := t.settings.target(req, head.Upgrade)
+	target, err := t.settings.dialer.Target(req.URL, proxy, head.Upgrade)
 	if err == nil {
 		err = t.settings.complete(head, &target)
 	}

@@ -209,25 +209,17 @@ func (t *Transport) engineConfig() allocation.Config {
 	return config
 }
 
-func checkURL(req *http.Request) error {
-	if scheme := req.URL.Scheme; scheme != "http" && scheme != "https" {
-		return fmt.Errorf("%w %q", codec.ErrScheme, scheme)
+// proxyFor checks req's URL and returns its proxy, or nil for none.
+func (s *settings) proxyFor(req *http.Request) (*url.URL, error) {
+	switch scheme := req.URL.Scheme; {
+	case scheme != "http" && scheme != "https":
+		return nil, fmt.Errorf("%w %q", codec.ErrScheme, scheme)
+	case req.URL.Host == "":
+		return nil, errors.New("http: no Host in request URL")
+	case s.proxy == nil:
+		return nil, nil
 	}
-	if req.URL.Host == "" {
-		return errors.New("http: no Host in request URL")
-	}
-	return nil
-}
-
-// target returns where req goes. Its URL has passed checkURL.
-func (s *settings) target(req *http.Request, http1Only bool) (target route.Target, err error) {
-	var proxy *url.URL
-	if s.proxy != nil {
-		if proxy, err = s.proxy(req); err != nil {
-			return target, err
-		}
-	}
-	return s.dialer.Target(req.URL, proxy, http1Only)
+	return s.proxy(req)
 }
 
 // complete adds to a request what the transport and its proxy need.

@@ -234,3 +234,15 @@ func TestTraceHooksMayUseTheTransport(t *testing.T) {
 		assertEqual(t, "hooks made requests", nested.Load() > 0, true)
 	})
 }
+
+func TestTraceOfExpectWithNoTimeout(t *testing.T) {
+	eachMode(t, func(t *testing.T, m mode) {
+		f := newFixture(t, m, replyDigest)
+		var events journal
+		req := newRequest(t, "POST", f.url, strings.NewReader("text"))
+		req.Header.Set("Expect", "100-continue")
+		req = withTrace(req, &httptrace.ClientTrace{Wait100Continue: func() { events.add("wait") }})
+		assertEqual(t, "upload", readBody(t, send(t, f.client, req)), digestOf("text"))
+		assertEqual(t, "the wait was traced", len(events.all()) == 1, !m.isHTTP2())
+	})
+}

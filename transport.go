@@ -225,10 +225,11 @@ func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error 
 	if err != nil {
 		return withoutURL(err)
 	}
-	if err := checkURL(req); err != nil {
+	proxy, err := t.settings.proxyFor(req)
+	if err != nil {
 		return err
 	}
-	target, err := t.settings.target(req, false)
+	target, err := t.settings.dialer.Target(req.URL, proxy, false)
 	if err != nil {
 		return err
 	}

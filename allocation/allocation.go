@@ -144,7 +144,8 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	if a.closeAfter, a.askedCodings = head.Close, head.AcceptEncoding != ""; head.Close && multiplexed {
 		a.conn.Retire(pool.ByClient)
 	}
-	awaitsContinue := head.ExpectContinue && head.HasBody && c.engine.config.ContinueTimeout > 0
+	// On HTTP/1, net/http tells the trace of the wait even if it takes no time.
+	awaitsContinue := head.ExpectContinue && head.HasBody && (c.engine.config.ContinueTimeout > 0 || !multiplexed)
 	if head.Payload = c.payload; awaitsContinue {
 		head.Payload = nil
 	}
