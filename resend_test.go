@@ -54,6 +54,8 @@ func resendCases() []resendCase {
 		{name: "408 that leaves the connection open", media: allMedia, fault: peerScript{answerWith(408, "")}, want: wantReply{Status: 408}},
 
 		{name: "408 and close", media: h1Media, fault: peerScript{say(wireTimeout), hangUp}, rule: resendReplayable, want: wantReply{Status: 408}},
+		{name: "408 and an unannounced close", media: []medium{h1Bubble}, fault: peerScript{answerWith(408, ""), hangUp}, rule: resendReplayable, want: wantReply{Status: 408}},
+		{name: "408 with a body and an unannounced close", media: []medium{h1Bubble}, fault: peerScript{answerWith(408, "late"), hangUp}, rule: resendReplayable, want: wantReply{Status: 408, Body: "late"}},
 		{name: "408 on a new connection", media: h1Media, fresh: true, fault: peerScript{say(wireTimeout), hangUp}, want: wantReply{Status: 408}},
 		{name: "closed after one byte", media: h1Media, fault: peerScript{say("H"), hangUp}, want: anyFailure},
 		{name: "closed after a 100", media: h1Media, fault: peerScript{say("HTTP/1.1 100 Continue\r\n\r\n"), hangUp}, want: anyFailure},

@@ -9,6 +9,7 @@ import (
 	"math"
 	"runtime"
 	"sync"
+	"time"
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/socket"
@@ -61,10 +62,8 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 		runtime.Gosched()
 	}
 	c.wire.Socket.Settle()
-	if uploading {
+	if s.pooled = true; uploading {
 		err = c.checkQuiet()
-	} else {
-		s.checkFirst = true
 	}
 	return s, uploading, err
 }
@@ -96,6 +95,17 @@ func (c *Conn) checkQuiet() error {
 		return nil
 	}
 	return staleError(n, err)
+}
+
+// endsSoon reports whether a connection that owes no more bytes stops being quiet within 10 ms.
+func (c *Conn) endsSoon() bool {
+	for range 10 {
+		if c.checkQuiet() != nil {
+			return true
+		}
+		time.Sleep(time.Millisecond)
+	}
+	return false
 }
 
 // staleError describes a read that returned before any request was sent.

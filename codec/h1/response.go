@@ -273,6 +273,10 @@ func (s *stream) chooseFraming(resp *http.Response, header *codec.HeaderBuilder)
 	default:
 		s.remaining, resp.ContentLength = length, length
 	}
+	// An idle timer's 408 may not say that it closes the connection, and only that tells it from a handler's.
+	if resp.StatusCode == http.StatusRequestTimeout && s.pooled && !resp.Close && !chunked && s.remaining <= int64(len(s.buffered())) {
+		resp.Close = s.readErr != nil || s.conn.endsSoon()
+	}
 	if resp.Close || connected || resp.StatusCode < 200 {
 		s.outcome.Closing = true
 	}

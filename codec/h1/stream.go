@@ -14,13 +14,13 @@ import (
 
 // A stream is one request and its response.
 type stream struct {
-	conn *Conn
+	conn   *Conn
+	pooled bool // the request may go only if the connection proves quiet
 
 	// The upload side. For a request that is not uploading, the response side
 	// owns it too and sends out at its first read.
 	out        *buffer.Buffer // the head and any payload, until they are sent
 	inline     bool           // out is the whole request, and is not yet sent
-	checkFirst bool           // and may go only if the connection proves quiet
 	chunkedOut bool
 	wrote      atomic.Bool
 	writing    atomic.Bool // a piece of the body is being written
@@ -57,7 +57,7 @@ func (s *stream) OnQuiet() bool {
 // send sends an inline request and reads the first bytes of the response.
 func (s *stream) send(p []byte) (int, error) {
 	wire := s.conn.wire
-	if !s.checkFirst {
+	if !s.pooled {
 		s.OnQuiet()
 		return wire.Read(p)
 	}
