@@ -268,3 +268,26 @@ func TestCancelledUploadNeverLooksComplete(t *testing.T) {
 		}
 	})
 }
+
+// On a busy transport, the body's end comes before a watcher sees the cancel.
+func TestUploadWhoseProducerStopsAtTheCancelNeverLooksComplete(t *testing.T) {
+	eachMedium(t, allMedia, func(t *testing.T, m medium) {
+		const warmUps = 20
+		p := startPeer(t, m, append(slices.Repeat(peerScript{serveOne}, warmUps), handOver))
+		body, feed := io.Pipe()
+		req, cancel := p.cancellable(http.MethodPost, "/", body)
+		for range warmUps {
+			p.wantHonest("/warm")
+		}
+		reply := p.start(req)
+		io.WriteString(feed, "part")
+		c := p.accept()
+		c.play(takeHead)
+		cancel()
+		feed.Close()
+		wantCanceled(t, await(t, reply))
+		if c.play(takeBody); c.req.complete {
+			t.Error("the upload looks complete")
+		}
+	})
+}

@@ -245,6 +245,17 @@ func (c faultyConn) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
+func TestTimeoutJustAfterA408IsNotRetried(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pause := func(*peerConn) { time.Sleep(995 * time.Millisecond) }
+		p := startPeer(t, h1Bubble, peerScript{serveOne, takeRequest, pause, answerWith(408, "")})
+		p.tr.ResponseHeaderTimeout = time.Second
+		p.wantHonest("/warm")
+		wantReply{Error: "timeout awaiting response headers"}.check(t, p.do(p.request(http.MethodGet, "/", nil)))
+		p.wantArrivals("/", 0)
+	})
+}
+
 func TestRequestOfWhichNoByteWasWrittenIsRetried(t *testing.T) {
 	eachMedium(t, []medium{{h1, wrappedSocket}, {https1, wrappedSocket}, h1Bubble, h2Bubble}, func(t *testing.T, m medium) {
 		p := startPeer(t, m)

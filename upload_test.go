@@ -16,6 +16,7 @@ import (
 	"testing"
 	"testing/iotest"
 	"testing/synctest"
+	"time"
 )
 
 func TestUploadSources(t *testing.T) {
@@ -117,6 +118,33 @@ func TestHeadDoesNotWaitForAWrappedBodyThatBlocks(t *testing.T) {
 		c.play(answerHonestly)
 		wantReply{Body: "/payload"}.check(t, await(t, reply))
 	})
+}
+
+func TestHeadDoesNotWaitForAWrappedBodysEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := startPeer(t, h1Bubble)
+		req := p.request(http.MethodPost, "/", strings.NewReader("payload"))
+		req.Body = io.NopCloser(io.MultiReader(req.Body, &slowReader{time.Second, http.NoBody}))
+		reply := p.start(req)
+		time.Sleep(2 * time.Millisecond)
+		p.wantArrivals("/", 0)
+		wantReply{Body: "/payload"}.check(t, await(t, reply))
+		time.Sleep(time.Second)
+	})
+}
+
+func TestBytesThatComeBeforeAHeldHeadAreNotItsAnswer(t *testing.T) {
+	for _, stray := range []string{wireOK, wireTimeout} {
+		synctest.Test(t, func(t *testing.T) {
+			pause := func(*peerConn) { time.Sleep(100 * time.Microsecond) }
+			p := startPeer(t, h1Bubble, peerScript{serveOne, pause, say(stray)})
+			p.wantHonest("/warm")
+			req := p.request(http.MethodPost, "/", strings.NewReader("payload"))
+			req.Body = io.NopCloser(&slowReader{500 * time.Microsecond, req.Body})
+			wantReply{Body: "/payload"}.check(t, p.do(req))
+			p.wantArrivals("/", 1)
+		})
+	}
 }
 
 // Servers reject a chunked GET, so an empty body of unknown length must go as none.

@@ -76,7 +76,7 @@ func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *
 	resp.TLS, report.Progress = link.TLS, codec.Answered
 	switch resp.StatusCode {
 	case http.StatusRequestTimeout:
-		report.IdleTimeout = resp.Close
+		report.IdleTimeout = resp.Close && a.failure() == nil // or the close was our own
 	case http.StatusMisdirectedRequest:
 		if report.Misdirected = a.conn.Address() != target.Address; report.Misdirected {
 			a.call.engine.coalescer.exclude(target.Address)

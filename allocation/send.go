@@ -8,6 +8,7 @@ import (
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
+	"github.com/sluice/sluice/pool"
 )
 
 const (
@@ -36,9 +37,19 @@ func (u *upload) send() error {
 	return u.sendStream()
 }
 
+// mayWrite looks for a cancel itself, since a watcher may be late: a producer
+// that stops at the cancel ends its body cleanly, and that must not look complete.
+func (u *upload) mayWrite() bool {
+	if cause := u.a.call.cancellation(); cause != nil && u.writeErr == nil {
+		u.a.fail(cause, pool.Aborted)
+		u.writeErr = cause
+	}
+	return u.writeErr == nil
+}
+
 // write sends p, and the head if that is still to go. It reports whether the upload can go on.
 func (u *upload) write(p []byte) bool {
-	if u.writeErr != nil {
+	if !u.mayWrite() {
 		return false
 	}
 	u.idle.start(u.a)
@@ -57,7 +68,7 @@ func (u *upload) finish(p []byte) error {
 		}
 	}
 	trailer, err := codec.TrailerFields(u.trailer) // the values may have been set only now
-	if err != nil {
+	if err != nil || !u.mayWrite() {
 		return err
 	}
 	u.idle.start(u.a)
@@ -141,18 +152,18 @@ func (u *upload) sendStream() error {
 	buf := buffer.Get(size)
 	defer func() { buf.Free() }()
 	if u.holdsHead {
-		u.held.start(u, nil, headHoldTime)
+		u.heldHead.start(headHoldTime, func() { u.write(nil) })
 	}
 	var total int64
 	for {
 		n, err := u.read(buf.B[:size])
-		u.held.takeBack()
 		piece := buf.B[:n]
 		if total += int64(n); total == u.length && err == nil {
 			var surplus int
 			piece, surplus, err = u.checkEnd(piece)
 			total += int64(surplus)
 		}
+		u.heldHead.takeBack()
 		switch {
 		case u.length >= 0 && (total > u.length || err == io.EOF && total < u.length):
 			return codec.BodyLengthError(u.length, total)
@@ -176,39 +187,40 @@ func (u *upload) sendStream() error {
 // be waiting for the response before it ends, so the piece is not held for
 // long. checkEnd returns what it has not sent.
 func (u *upload) checkEnd(last []byte) (unsent []byte, surplus int, err error) {
-	u.held.start(u, last, endCheckTime)
+	u.heldLast.start(endCheckTime, func() {
+		u.heldHead.takeBack()
+		u.write(last)
+	})
 	var scratch [64]byte
 	for surplus == 0 && err == nil {
 		surplus, err = u.read(scratch[:])
 	}
-	return u.held.takeBack(), surplus, err
+	if u.heldLast.takeBack() {
+		return last, surplus, err
+	}
+	return nil, surplus, err
 }
 
 // A heldWrite waits for a read of the body, and goes ahead if that is slow.
 type heldWrite struct {
-	piece   []byte
 	timer   *time.Timer
 	waiting sync.WaitGroup
 }
 
-func (h *heldWrite) start(u *upload, piece []byte, wait time.Duration) {
-	h.piece = piece
-	if h.waiting.Add(1); h.timer != nil {
-		h.timer.Reset(wait)
-		return
-	}
+func (h *heldWrite) start(wait time.Duration, write func()) {
+	h.waiting.Add(1)
 	h.timer = time.AfterFunc(wait, func() {
 		defer h.waiting.Done()
-		u.write(h.piece)
+		write()
 	})
 }
 
-// takeBack returns the piece if it is still held, and otherwise waits until it is written.
-func (h *heldWrite) takeBack() []byte {
+// takeBack reports whether it stopped the write. If that has begun, it waits for its end.
+func (h *heldWrite) takeBack() bool {
 	if h.timer != nil && h.timer.Stop() {
 		h.waiting.Done()
-		return h.piece
+		return true
 	}
 	h.waiting.Wait()
-	return nil
+	return false
 }

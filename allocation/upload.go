@@ -22,7 +22,8 @@ type upload struct {
 	idle      idleTimer
 	finishing atomic.Bool // only the last piece is left
 	holdsHead bool        // the head goes out with the body's first piece
-	held      heldWrite
+
+	heldHead, heldLast heldWrite
 
 	// writeErr is kept apart from the body's own faults. It does not fail the
 	// call: the response side finds a response, or an error of its own.

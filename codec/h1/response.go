@@ -58,6 +58,9 @@ func (s *stream) awaitFirstByte() error {
 		}
 		return err
 	}
+	if s.pooled && !s.wrote.Load() {
+		return codec.ErrStrayBytes // the upload has yet to send the head
+	}
 	s.answered.Store(true)
 	if s.firstByte != nil {
 		s.firstByte()
