@@ -259,7 +259,13 @@ func fetchWire(t *testing.T, m medium, wire string) (got peerReply, allocated ui
 		script = slices.Insert(script, 1, pingPong)
 	}
 	p := startPeer(t, m, script)
-	allocated = allocatedBy(func() { got = p.do(p.request(http.MethodGet, "/", nil)) })
+	allocated = allocatedBy(func() {
+		got = p.roundTrip(p.request(http.MethodGet, "/", nil))
+		// All that can arrive does so first. Otherwise the cost would depend on the
+		// scheduler, since the race detector drops recycled buffers at random.
+		synctest.Wait()
+		got = got.finish()
+	})
 	return got, allocated
 }
 
