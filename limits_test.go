@@ -388,10 +388,13 @@ func TestUnreadTinyFramesCostAboutTheirSize(t *testing.T) {
 		defer res.Body.Close()
 		wire := bytes.Repeat([]byte(rawFrame(http2.FrameData, 0, 1, "x")), 200_000)
 		used := allocatedBy(func() {
-			must(c.conn.Write(wire))
+			for piece := range slices.Chunk(wire, 16<<10) { // so that the pipe's own buffer does not grow
+				must(c.conn.Write(piece))
+				synctest.Wait()
+			}
 			c.play(endStream, pingPong)
 		})
-		if n, err := io.Copy(io.Discard, res.Body); n != 200_000 || err != nil || used > 4<<20 {
+		if n, err := io.Copy(io.Discard, res.Body); n != 200_000 || err != nil || used > 1<<20 {
 			t.Errorf("%d bytes took %d to hold; error %v", n, used, err)
 		}
 	})
