@@ -19,7 +19,7 @@ var xnetNames = map[string]string{
 }
 
 // http2ConfigOf returns src.HTTP2, with its zero fields filled in from what was
-// set through http2.ConfigureTransports. Kubernetes' and Google's clients turn
+// set through http2.ConfigureTransports. Kubernetes' client turns
 // health checks on that way, and losing them would leave a watch hanging.
 func http2ConfigOf(src *http.Transport) *http.HTTP2Config {
 	xnet, ok := findXNetSettings(src)
