@@ -32,7 +32,11 @@ func newStream(c *Conn, req *codec.Request) (s *stream, uploading bool) {
 	if req.Trace != nil {
 		s.firstByte = req.Trace.GotFirstResponseByte
 	}
-	s.out = buffer.Get(2<<10 + int(min(max(req.Length, 0), maxInline)))
+	room := 2 << 10
+	if 0 < req.Length && req.Length <= maxInline { // a longer body never shares the head's write
+		room += int(req.Length)
+	}
+	s.out = buffer.Get(room)
 	s.out.B = appendHead(s.out.B, req, s.chunkedOut)
 
 	whole := !req.HasBody || req.Payload != nil && !s.chunkedOut
