@@ -20,18 +20,18 @@ func TestFirstRetryDecision(t *testing.T) {
 		report report
 		want   again
 	}{
-		"answered":                        {report{Progress: codec.Answered, Pooled: true, HasAlternative: true}, never},
+		"answered":                        {report{Progress: codec.Reached, Pooled: true, HasAlternative: true}, never},
 		"unsent, pooled":                  {report{Progress: codec.Unsent, Pooled: true}, always},
 		"unsent, new":                     {report{Progress: codec.Unsent}, never},
 		"unsent, new, another IP":         {report{Progress: codec.Unsent, HasAlternative: true}, always},
 		"refused":                         {report{Progress: codec.Refused}, always},
 		"turned over":                     {report{Progress: codec.TurnedOver}, always},
-		"misdirected":                     {report{Progress: codec.Answered, Misdirected: true}, always},
+		"misdirected":                     {report{Progress: codec.Reached, Misdirected: true}, always},
 		"unanswered, pooled":              {report{Progress: codec.Unanswered, Pooled: true}, ifReplayable},
 		"unanswered, new":                 {report{Progress: codec.Unanswered}, never},
 		"unanswered, new, another IP":     {report{Progress: codec.Unanswered, HasAlternative: true}, ifReplayable},
-		"408, pooled":                     {report{Progress: codec.Answered, IdleTimeout: true, Pooled: true}, ifReplayable},
-		"408, new":                        {report{Progress: codec.Answered, IdleTimeout: true, HasAlternative: true}, never},
+		"408, pooled":                     {report{Progress: codec.Reached, IdleTimeout: true, Pooled: true}, ifReplayable},
+		"408, new":                        {report{Progress: codec.Reached, IdleTimeout: true, HasAlternative: true}, never},
 		"cancelled before it was written": {report{Progress: codec.Unsent, Pooled: true, Final: true}, never},
 		"cancelled while it waited":       {report{Progress: codec.Unanswered, Pooled: true, Final: true}, never},
 	} {

@@ -68,7 +68,7 @@ func attempt(call *allocation.Call, req *http.Request, head *codec.Request, targ
 	for ; ; now = time.Now() {
 		a, resp := call.Allocate(target), new(allocation.Response)
 		report := a.Run(head, target, resp, now)
-		mayHaveRun = mayHaveRun || report.Progress >= codec.Unanswered && !report.Misdirected
+		mayHaveRun = mayHaveRun || report.Progress.MayHaveRun() && !report.Misdirected
 
 		retry := spent.decide(report, replayable)
 		if !retry.again || !call.CanResend() {

@@ -2,7 +2,6 @@ package sluice
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -10,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
@@ -18,7 +18,6 @@ import (
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
-	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
 )
 
@@ -121,32 +120,6 @@ func withinOr(value, least, most, otherwise int) int {
 	return otherwise
 }
 
-func (t *Transport) routeDialer() *route.Dialer {
-	protocols := t.protocols()
-	d := &route.Dialer{
-		Resolver:          t.Resolver,
-		DialContext:       t.DialContext,
-		DialTLSContext:    t.DialTLSContext,
-		TLSConfig:         route.PrepareTLS(t.TLSClientConfig, protocols.HTTP1(), protocols.HTTP2()),
-		HandshakeTimeout:  t.TLSHandshakeTimeout,
-		HTTP1:             protocols.HTTP1(),
-		HTTP2:             protocols.HTTP2(),
-		UnencryptedHTTP2:  protocols.UnencryptedHTTP2(),
-		PermitWeakHTTP2:   t.http2().PermitProhibitedCipherSuites,
-		ConnectHeader:     t.GetProxyConnectHeader,
-		OnConnectResponse: t.OnProxyConnectResponse,
-		MaxHeadBytes:      t.maxHeadBytes(),
-	}
-	if t.Dialer != nil {
-		d.Net = *t.Dialer
-	}
-	if d.ConnectHeader == nil {
-		header := t.ProxyConnectHeader.Clone()
-		d.ConnectHeader = func(context.Context, *url.URL, string) (http.Header, error) { return header, nil }
-	}
-	return d
-}
-
 // decoders lists the caller's first, so that one of them can replace gzip's.
 func (t *Transport) decoders() (all []allocation.Decoder) {
 	if t.DisableCompression {
@@ -161,40 +134,9 @@ func (t *Transport) decoders() (all []allocation.Decoder) {
 }
 
 func (t *Transport) engineConfig() allocation.Config {
-	h2Config, tlsConfig := t.http2(), t.settings.dialer.TLSConfig
-	config := allocation.Config{
-		Dialer: t.settings.dialer,
-		Pool: pool.Config{
-			MaxConnsPerHost: t.MaxConnsPerHost,
-			MaxQueued:       t.MaxQueuedPerHost,
-			MaxIdle:         t.MaxIdleConns,
-			MaxIdlePerHost:  cmp.Or(t.MaxIdleConnsPerHost, defaultIdlePerHost),
-			IdleTimeout:     max(cmp.Or(t.IdleConnTimeout, defaultIdleTimeout), 0),
-			MaxLifetime:     t.MaxConnLifetime,
-			KeepNoIdle:      t.MaxIdleConnsPerHost < 0 || t.MaxIdleConns < 0,
-			SingleUse:       t.DisableKeepAlives,
-			StrictStreams:   h2Config.StrictMaxConcurrentRequests,
-		},
-		HTTP1: h1.Config{
-			ReadBufferSize: positiveOr(t.ReadBufferSize, defaultReadBuffer),
-			GrowReadBuffer: t.ReadBufferSize <= 0,
-			MaxHeadBytes:   t.maxHeadBytes(),
-		},
-		HTTP2: h2.Config{
-			MaxHeadBytes:     t.maxHeadBytes(),
-			DecoderTableSize: withinOr(h2Config.MaxDecoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
-			EncoderTableSize: withinOr(h2Config.MaxEncoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
-			MaxReadFrameSize: withinOr(h2Config.MaxReadFrameSize, 16<<10, 1<<24-1, defaultFrameSize),
-			ConnWindow:       withinOr(h2Config.MaxReceiveBufferPerConnection, 64<<10-1, 1<<31-1, 0),
-			StreamWindow:     withinOr(h2Config.MaxReceiveBufferPerStream, 1, 1<<31-1, 0),
-			PingInterval:     h2Config.SendPingTimeout,
-			PingTimeout:      positiveOr(h2Config.PingTimeout, defaultPingTimeout),
-			WriteByteTimeout: h2Config.WriteByteTimeout,
-			CountError:       h2Config.CountError,
-		},
-		Balance: t.Balance,
-		Coalesce: t.CoalesceConnections && !tlsConfig.InsecureSkipVerify && tlsConfig.ServerName == "" &&
-			!route.DecidesPerHandshake(tlsConfig),
+	return allocation.Config{
+		Dialer:          t.settings.dialer,
+		HealthChecks:    t.http2().SendPingTimeout > 0,
 		HeaderTimeout:   max(t.ResponseHeaderTimeout, 0),
 		ContinueTimeout: t.ExpectContinueTimeout,
 		BodyIdleTimeout: t.BodyIdleTimeout,
@@ -203,10 +145,6 @@ func (t *Transport) engineConfig() allocation.Config {
 		Decoders:        t.decoders(),
 		LeakStacks:      t.LeakStacks,
 	}
-	if hook := t.OnConnEvent; hook != nil {
-		config.Pool.OnEvent = func(e pool.Event) { hook(exportEvent(e)) }
-	}
-	return config
 }
 
 // proxyFor checks req's URL and returns its proxy, or nil for none.
@@ -238,4 +176,33 @@ func (s *settings) complete(head *codec.Request, target *route.Target) error {
 		}
 	}
 	return nil
+}
+
+func (t *Transport) http1Config() h1.Config {
+	return h1.Config{
+		ReadBufferSize: positiveOr(t.ReadBufferSize, defaultReadBuffer),
+		GrowReadBuffer: t.ReadBufferSize <= 0,
+		MaxHeadBytes:   t.maxHeadBytes(),
+	}
+}
+
+func (t *Transport) http2Config() h2.Config {
+	h2Config := t.http2()
+	var leftRefuser atomic.Int64
+	return h2.Config{
+		MaxHeadBytes:     t.maxHeadBytes(),
+		DecoderTableSize: withinOr(h2Config.MaxDecoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
+		EncoderTableSize: withinOr(h2Config.MaxEncoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
+		MaxReadFrameSize: withinOr(h2Config.MaxReadFrameSize, 16<<10, 1<<24-1, defaultFrameSize),
+		ConnWindow:       withinOr(h2Config.MaxReceiveBufferPerConnection, 64<<10-1, 1<<31-1, 0),
+		StreamWindow:     withinOr(h2Config.MaxReceiveBufferPerStream, 1, 1<<31-1, 0),
+		PingInterval:     h2Config.SendPingTimeout,
+		PingTimeout:      positiveOr(h2Config.PingTimeout, defaultPingTimeout),
+		WriteByteTimeout: h2Config.WriteByteTimeout,
+		CountError:       h2Config.CountError,
+		MayLeaveRefuser: func() bool {
+			now, last := time.Now().UnixNano(), leftRefuser.Load()
+			return time.Duration(now-last).Abs() >= 40*time.Millisecond && leftRefuser.CompareAndSwap(last, now)
+		},
+	}
 }

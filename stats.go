@@ -9,6 +9,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/pool"
 )
 
@@ -52,16 +53,16 @@ type CloseReason string
 
 // The reasons for which a connection leaves the pool.
 const (
-	CloseIdleTimeout  = CloseReason(pool.IdleTimeout)  // IdleConnTimeout or the server's Keep-Alive timeout passed
-	CloseIdleLimit    = CloseReason(pool.IdleLimit)    // too many were idle, or another HTTP/2 connection made it needless
-	CloseLifetime     = CloseReason(pool.Lifetime)     // MaxConnLifetime passed
-	CloseByServer     = CloseReason(pool.ByServer)     // the server closed it, said that it would, or wrote to it while it was idle
-	CloseByClient     = CloseReason(pool.ByClient)     // CloseIdleConnections, Close, Shutdown, Request.Close or DisableKeepAlives
-	CloseAborted      = CloseReason(pool.Aborted)      // its HTTP/1 request was cancelled, timed out or left unread
-	CloseBroken       = CloseReason(pool.Broken)       // an I/O or protocol error, or bytes after a response
-	CloseUnresponsive = CloseReason(pool.Unresponsive) // an HTTP/2 ping went unanswered
-	CloseRebalanced   = CloseReason(pool.Rebalanced)   // under Balance, its IP left DNS or another IP needed its place
-	CloseUpgraded     = CloseReason(pool.Upgraded)     // a 101 response handed it to the caller
+	CloseIdleTimeout  = CloseReason(codec.IdleTimeout)  // IdleConnTimeout or the server's Keep-Alive timeout passed
+	CloseIdleLimit    = CloseReason(codec.IdleLimit)    // too many were idle, or another HTTP/2 connection made it needless
+	CloseLifetime     = CloseReason(codec.Lifetime)     // MaxConnLifetime passed
+	CloseByServer     = CloseReason(codec.ByServer)     // the server closed it, said that it would, or wrote to it while it was idle
+	CloseByClient     = CloseReason(codec.ByClient)     // CloseIdleConnections, Close, Shutdown, Request.Close or DisableKeepAlives
+	CloseAborted      = CloseReason(codec.Aborted)      // its HTTP/1 request was cancelled, timed out or left unread
+	CloseBroken       = CloseReason(codec.Broken)       // an I/O or protocol error, or bytes after a response
+	CloseUnresponsive = CloseReason(codec.Unresponsive) // an HTTP/2 ping went unanswered
+	CloseRebalanced   = CloseReason(codec.Rebalanced)   // under Balance, its IP left DNS or another IP needed its place
+	CloseUpgraded     = CloseReason(codec.Upgraded)     // a 101 response handed it to the caller
 )
 
 // A ConnEventKind says what happened to a connection.
@@ -116,10 +117,7 @@ func exportCounts(c *pool.Counts) Counts {
 func exportEvent(e pool.Event) ConnEvent {
 	event := ConnEvent{Kind: ConnEventKind(e.Kind), Host: e.Address.String(), Duration: e.Duration, Reason: CloseReason(e.Reason), Err: e.Err}
 	if e.Conn != nil {
-		event.RemoteAddr, event.Protocol = e.Conn.Link.RemoteAddr(), "HTTP/1.1"
-		if e.Conn.Link.HTTP2 {
-			event.Protocol = "HTTP/2.0"
-		}
+		event.RemoteAddr, event.Protocol = e.Conn.Codec.Info().NetConn.RemoteAddr(), e.Conn.Codec.Info().Protocol
 	}
 	return event
 }

@@ -240,7 +240,7 @@ func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error 
 func (t *Transport) engine() *allocation.Engine {
 	t.startOnce.Do(func() {
 		t.settings = t.readSettings()
-		t.started.Store(allocation.NewEngine(t.engineConfig()))
+		t.started.Store(allocation.NewEngine(t.newPool(), t.engineConfig()))
 	})
 	return t.started.Load()
 }

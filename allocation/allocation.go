@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/codec/h2"
 	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
 )
@@ -17,10 +16,13 @@ import (
 // A StreamAllocation is one attempt at a call. It holds a connection from Run
 // until release or fail, whichever comes first, and is never reused.
 type StreamAllocation struct {
-	call   *Call
-	conn   *pool.Conn
-	stream codec.Stream
-	upload *upload // nil if the request went out whole
+	call     *Call
+	conn     *pool.Conn
+	grant    pool.Grant
+	info     *codec.Info
+	evidence pool.Evidence
+	stream   codec.Stream
+	upload   *upload // nil if the request went out whole
 
 	closeAfter   bool // the request asked for the connection to close
 	askedCodings bool // the transport added Accept-Encoding
@@ -61,11 +63,10 @@ func (c *Call) Allocate(target *route.Target) *StreamAllocation {
 func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *Response, now time.Time) Report {
 	grant, err := a.acquire(target, now)
 	if err != nil {
-		return Report{Err: err, Final: true}
+		return Report{Err: err, Final: true, Progress: codec.Unsent}
 	}
-	a.conn = grant.Conn
-	link := a.conn.Link
-	report := Report{Pooled: grant.Reused || grant.WasIdle, HasAlternative: link.HasAlternative}
+	a.conn, a.grant, a.info = grant.Conn, grant, grant.Conn.Codec.Info()
+	report := Report{Pooled: grant.Reused || grant.WasIdle, HasAlternative: grant.HasAlternative}
 	head.Pooled = report.Pooled
 	if report.Err = a.open(head); report.Err != nil {
 		return a.failedToOpen(report)
@@ -73,13 +74,15 @@ func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *
 	if report.Err = a.readFinalHead(&resp.Response); report.Err != nil {
 		return a.failedInFlight(report)
 	}
-	resp.TLS, report.Progress = link.TLS, codec.Answered
+	resp.TLS, report.Progress = a.info.TLS, codec.Reached
 	switch resp.StatusCode {
 	case http.StatusRequestTimeout:
 		report.IdleTimeout = resp.Close && a.failure() == nil // or the close was our own
 	case http.StatusMisdirectedRequest:
-		if report.Misdirected = a.conn.Address() != target.Address; report.Misdirected {
-			a.call.engine.coalescer.exclude(target.Address)
+		if report.Misdirected = grant.Borrowed; report.Misdirected {
+			a.call.mu.Lock()
+			a.evidence = pool.Misdirected
+			a.call.mu.Unlock()
 		}
 	}
 	return report
@@ -101,55 +104,51 @@ func (a *StreamAllocation) acquire(target *route.Target, now time.Time) (pool.Gr
 		}
 		// The codec would find a dead connection too, but only after the trace had seen it.
 		if grant.WasIdle && !grant.Conn.Codec.Alive() {
-			grant.Conn.Retire(pool.ByServer)
-			c.engine.Pool.Release(grant.Conn, 0)
+			c.engine.Pool.Release(grant, pool.Result{Outcome: codec.Outcome{Retire: codec.ByServer}})
 			continue
 		}
 		if c.trace.GotConn != nil {
-			c.trace.GotConn(httptrace.GotConnInfo{Conn: grant.Conn.Link.Public(), Reused: grant.Reused, WasIdle: grant.WasIdle, IdleTime: grant.IdleFor})
+			c.trace.GotConn(httptrace.GotConnInfo{Conn: grant.Conn.Codec.Info().NetConn, Reused: grant.Reused, WasIdle: grant.WasIdle, IdleTime: grant.IdleFor})
 		}
 		return grant, nil
 	}
 }
 
 func (c *Call) awaitGrant(target *route.Target, now time.Time) (pool.Grant, error) {
-	if co := c.engine.coalescer; co != nil {
-		if grant, err := co.join(c, target, now); grant.Conn != nil || err != nil {
-			return grant, err
-		}
-	}
-	grant, waiter := c.engine.Pool.Acquire(c.ctx, target, now)
-	if waiter == nil {
-		return grant, nil
-	}
-	select {
-	case <-waiter.Ready:
-	case <-c.whenAborted():
-	}
+	grant, err := c.engine.Pool.Acquire((*callContext)(c), target, now)
 	// A request that was cancelled in the queue must not be sent.
 	c.abortIfCancelled()
 	if cause := c.abortCause(); cause != nil {
-		c.engine.Pool.Cancel(waiter)
+		if err == nil {
+			c.engine.Pool.Release(grant, pool.Result{})
+		}
 		return grant, cause
 	}
-	return waiter.Grant, waiter.Err
+	return grant, err
 }
+
+type callContext Call
+
+func (c *callContext) Deadline() (time.Time, bool) { return time.Time{}, false }
+func (c *callContext) Done() <-chan struct{}       { return (*Call)(c).whenAborted() }
+func (c *callContext) Value(key any) any           { return c.ctx.Value(key) }
+func (c *callContext) Err() error                  { return (*Call)(c).abortCause() }
 
 // open opens the stream and starts the upload, if there is one.
 func (a *StreamAllocation) open(head *codec.Request) error {
-	c, multiplexed := a.call, a.conn.Link.HTTP2
+	c, multiplexed := a.call, a.info.Multiplexed
 	if head.Length < 0 && !multiplexed && !head.Chunked {
 		c.dropEmptyBody(head)
 	}
 	if a.closeAfter, a.askedCodings = head.Close, head.AcceptEncoding != ""; head.Close && multiplexed {
-		a.conn.Retire(pool.ByClient)
+		a.conn.Retire(codec.ByClient)
 	}
 	// On HTTP/1, net/http tells the trace of the wait even if it takes no time.
 	awaitsContinue := head.ExpectContinue && head.HasBody && (c.engine.config.ContinueTimeout > 0 || !multiplexed)
 	if head.Payload = c.payload; awaitsContinue {
 		head.Payload = nil
 	}
-	stream, uploading, err := a.conn.Codec.Open(head)
+	stream, uploading, err := a.conn.Codec.Open(c.ctx, head)
 	if err != nil {
 		return err
 	}
@@ -176,7 +175,7 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	}
 	c.mu.Unlock()
 	if cause != nil {
-		a.fail(cause, pool.Aborted)
+		a.fail(cause, codec.Aborted)
 	}
 	if uploading {
 		go a.upload.run()
@@ -213,9 +212,9 @@ func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
 	if a.upload != nil {
 		// An HTTP/1 connection that stays open is owed the body that the head announced.
 		succeeded := resp.StatusCode < 300
-		closing := a.conn.Link.HTTP2 || resp.Close || a.closeAfter
+		closing := a.info.Multiplexed || resp.Close || a.closeAfter
 		a.call.mu.Lock()
-		a.uploadOutlives, a.uploadUnwanted = succeeded && a.conn.Link.HTTP2, !succeeded && closing
+		a.uploadOutlives, a.uploadUnwanted = succeeded && a.info.Multiplexed, !succeeded && closing
 		a.call.mu.Unlock()
 		a.upload.proceed(a.uploadOutlives || !closing)
 	}
@@ -223,36 +222,41 @@ func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
 }
 
 func (a *StreamAllocation) failedToOpen(report Report) Report {
-	_, report.Final = errors.AsType[h2.RequestError](report.Err)
-	if refusal, ok := errors.AsType[h2.RefusedError](report.Err); ok {
+	_, report.Final = errors.AsType[codec.RequestError](report.Err)
+	report.Progress = codec.Unsent
+	if refusal, ok := errors.AsType[codec.Refusal](report.Err); ok {
 		report.Progress = refusal.Progress
 	}
-	if !a.conn.Link.HTTP2 {
+	if !a.info.Multiplexed {
 		a.conn.Retire(closeReason(report.Err))
 	}
-	a.blameRoute(report)
-	a.call.engine.Pool.Release(a.conn, 0)
+	if report.Progress == codec.Unsent && !report.Final {
+		a.evidence = pool.Lost
+	}
+	a.giveBack(codec.Outcome{})
 	return report
 }
 
-// blameRoute has a host whose new connection died reached another way.
-func (a *StreamAllocation) blameRoute(report Report) {
-	lost := report.Progress == codec.Unsent || report.Progress == codec.Unanswered
-	if lost && !report.Final && !report.Pooled && report.HasAlternative {
-		a.call.engine.config.Dialer.Blame(a.conn.Link)
-		a.conn.Distrust()
-	}
+func (a *StreamAllocation) giveBack(outcome codec.Outcome) codec.CloseReason {
+	a.call.mu.Lock()
+	evidence := a.evidence
+	a.call.mu.Unlock()
+	return a.call.engine.Pool.Release(a.grant, pool.Result{Outcome: outcome, Evidence: evidence})
 }
 
 func (a *StreamAllocation) failedInFlight(report Report) Report {
-	if !a.fail(report.Err, closeReason(report.Err)) {
+	if !a.claim(report.Err) {
 		report.Err, report.Final, report.Progress = a.failure(), true, codec.Unanswered
 		return report
 	}
+	a.stream.Abort(report.Err)
 	report.Progress = a.stream.Progress()
-	a.blameRoute(report)
+	if report.Progress == codec.Unsent || report.Progress == codec.Unanswered {
+		a.evidence = pool.Lost
+	}
+	a.tearDown(closeReason(report.Err))
 	// Who configures health checks has set a bound on the wait, and looks for this error.
-	report.Final = report.Err == codec.ErrConnectionLost && report.Progress == codec.Unanswered && a.call.engine.config.HTTP2.PingInterval > 0
+	report.Final = report.Err == codec.ErrConnectionLost && report.Progress == codec.Unanswered && a.call.engine.config.HealthChecks
 	if cause := a.call.cancellation(); cause != nil {
 		report.Err, report.Final = cause, true
 	}
@@ -260,7 +264,7 @@ func (a *StreamAllocation) failedInFlight(report Report) Report {
 }
 
 // Discard drops a response, so that the request can be sent again.
-func (a *StreamAllocation) Discard() { a.fail(codec.ErrBodyClosed, pool.ByServer) }
+func (a *StreamAllocation) Discard() { a.fail(codec.ErrBodyClosed, codec.ByServer) }
 
 // DropIdle closes the idle connections that are like the one that failed a.
 func (a *StreamAllocation) DropIdle() { a.call.engine.Pool.DropIdle(a.conn) }
@@ -283,7 +287,7 @@ func (a *StreamAllocation) armHeaderTimerLocked() {
 		late := !a.delivered && a.claimLocked(codec.ErrHeaderTimeout)
 		a.call.mu.Unlock()
 		if late {
-			a.tearDown(pool.Aborted)
+			a.tearDown(codec.Aborted)
 		}
 	})
 }

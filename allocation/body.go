@@ -11,7 +11,6 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/pool"
 )
 
 // A Response is an http.Response and its body in one allocation.
@@ -63,14 +62,13 @@ func switchesProtocols(resp *http.Response) bool {
 // upgrade takes the connection out of the pool and makes it resp's body.
 func (a *StreamAllocation) upgrade(resp *http.Response) (*http.Response, error) {
 	if a.upload != nil && !a.upload.endsWithin(uploadGrace) {
-		a.fail(errUploadStopped, pool.Aborted)
+		a.fail(errUploadStopped, codec.Aborted)
 	}
 	if !a.claim(nil) {
 		return nil, a.failure()
 	}
-	resp.Body = a.stream.(interface{ Upgrade() io.ReadWriteCloser }).Upgrade()
-	a.conn.Retire(pool.Upgraded)
-	a.call.engine.Pool.Release(a.conn, 0)
+	resp.Body = a.stream.Upgrade()
+	a.giveBack(codec.Outcome{Retire: codec.Upgraded})
 	a.call.end()
 	return resp, nil
 }
@@ -176,13 +174,13 @@ func (b *body) Close() error {
 	}
 	a := b.a
 	if !b.mu.TryLock() {
-		a.fail(codec.ErrBodyClosed, pool.Aborted) // unblocks the read in progress
+		a.fail(codec.ErrBodyClosed, codec.Aborted) // unblocks the read in progress
 		return nil
 	}
 	defer b.mu.Unlock()
 	// After Close the caller may reuse what it was uploading.
 	if u := a.upload; u != nil && !isClosed(u.done) && !(u.finishing.Load() && u.endsWithin(closeGrace)) {
-		a.fail(errUploadStopped, pool.Aborted)
+		a.fail(errUploadStopped, codec.Aborted)
 	}
 	if b.err == nil {
 		b.setEnded(codec.ErrBodyClosed)

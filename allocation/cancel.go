@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/pool"
 )
 
 func cancelChannel(req *http.Request) <-chan struct{} {
@@ -98,9 +97,9 @@ func (c *Call) abort(cause error) {
 	a := c.current
 	c.mu.Unlock()
 	if a != nil && cause == error(errAborted) {
-		a.fail(cause, pool.ByClient)
+		a.fail(cause, codec.ByClient)
 	} else if a != nil {
-		a.fail(cause, pool.Aborted)
+		a.fail(cause, codec.Aborted)
 	}
 }
 

@@ -10,7 +10,6 @@ import (
 	"github.com/klauspost/compress/gzip"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/pool"
 )
 
 // A Decoder undoes a content coding.
@@ -87,7 +86,7 @@ func (d *decodedBody) Read(p []byte) (n int, err error) {
 	}
 	if err != nil {
 		if d.end(err); err != io.EOF {
-			d.raw.a.fail(err, pool.Broken)
+			d.raw.a.fail(err, codec.Broken)
 		}
 	}
 	return n, err

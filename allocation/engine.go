@@ -11,20 +11,14 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sluice/sluice/codec/h1"
-	"github.com/sluice/sluice/codec/h2"
 	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
 )
 
 // Config is a transport's settings, with the defaults filled in.
 type Config struct {
-	Dialer   *route.Dialer
-	Pool     pool.Config // without Dial and Lookup
-	HTTP1    h1.Config
-	HTTP2    h2.Config
-	Balance  bool
-	Coalesce bool
+	Dialer       *route.Dialer
+	HealthChecks bool
 
 	HeaderTimeout   time.Duration
 	ContinueTimeout time.Duration
@@ -37,66 +31,16 @@ type Config struct {
 
 // An Engine is the running state of a transport.
 type Engine struct {
-	Pool      *pool.Pool
-	config    Config
-	calls     registry
-	coalescer *coalescer // nil unless configured
+	Pool   *pool.Pool
+	config Config
+	calls  registry
 
-	ownDeadlines atomic.Bool  // see settleTimeout
-	leftRefuser  atomic.Int64 // when, in Unix nanoseconds
+	ownDeadlines atomic.Bool // see settleTimeout
 }
 
 // NewEngine returns an engine with an empty pool.
-func NewEngine(config Config) *Engine {
-	e := &Engine{config: config}
-	e.config.HTTP2.MayLeaveRefuser = e.mayLeaveRefuser
-	poolConfig := config.Pool
-	poolConfig.Dial = e.dial
-	if config.Balance {
-		poolConfig.Lookup = config.Dialer.Lookup
-	}
-	if config.Coalesce {
-		e.coalescer = newCoalescer(e)
-		poolConfig.OnEvent = e.coalescer.observing(poolConfig.OnEvent)
-	}
-	e.Pool = pool.New(poolConfig)
-	return e
-}
-
-// dial connects c and chooses its codec.
-func (e *Engine) dial(ctx context.Context, t route.Target, c *pool.Conn) error {
-	t.Start = func(link *route.Link) (err error) {
-		if c.Link = link; link.HTTP2 {
-			c.Codec, err = h2.NewConn(link.Wire, &e.config.HTTP2, h2Owner{c})
-		} else {
-			c.Codec = h1.NewConn(link.Wire, &e.config.HTTP1)
-		}
-		return err
-	}
-	_, err := e.config.Dialer.Dial(ctx, t)
-	return err
-}
-
-// refuserGap keeps a server that refuses every stream from paying a handshake for each as well.
-const refuserGap = 40 * time.Millisecond
-
-func (e *Engine) mayLeaveRefuser() bool {
-	now, last := time.Now().UnixNano(), e.leftRefuser.Load()
-	return time.Duration(now-last).Abs() >= refuserGap && e.leftRefuser.CompareAndSwap(last, now)
-}
-
-// h2Owner passes an HTTP/2 connection's news to the pool.
-type h2Owner struct{ *pool.Conn }
-
-func (o h2Owner) Stop(why h2.StopReason) {
-	switch why {
-	case h2.PeerClosing:
-		o.Retire(pool.ByServer)
-	case h2.Unresponsive:
-		o.Retire(pool.Unresponsive)
-	default:
-		o.Retire(pool.Broken)
-	}
+func NewEngine(connections *pool.Pool, config Config) *Engine {
+	return &Engine{config: config, Pool: connections}
 }
 
 // Preconnect opens up to n connections to t, unless the engine is shutting down.

@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/pool"
 )
 
 // An idleTimer applies BodyIdleTimeout to the waits of one goroutine at a time.
@@ -14,7 +13,7 @@ func (t *idleTimer) start(a *StreamAllocation) {
 	switch timeout := a.call.engine.config.BodyIdleTimeout; {
 	case timeout == 0:
 	case t.timer == nil:
-		t.timer = time.AfterFunc(timeout, func() { a.fail(codec.ErrBodyIdleTimeout, pool.Aborted) })
+		t.timer = time.AfterFunc(timeout, func() { a.fail(codec.ErrBodyIdleTimeout, codec.Aborted) })
 	default:
 		t.timer.Reset(timeout)
 	}

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/sluice/sluice/pool"
+	"github.com/sluice/sluice/codec"
 )
 
 // A leakGuard is held by a response body and by nothing else, so the collector
@@ -76,7 +76,7 @@ func (r *leakRecord) reclaim() {
 		attrs = append(attrs, "stack", formatStack(r.stack))
 	}
 	slog.Warn("sluice: response body was never closed; reclaimed its connection", attrs...)
-	a.tearDown(pool.Aborted)
+	a.tearDown(codec.Aborted)
 }
 
 func formatStack(stack []uintptr) string {

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/pool"
 )
 
 const (
@@ -53,7 +52,7 @@ func (a *StreamAllocation) failure() error {
 
 // fail aborts the exchange, from any goroutine, and reports whether it was
 // still live. why is for an HTTP/1 connection, which cannot survive that.
-func (a *StreamAllocation) fail(cause error, why pool.Reason) bool {
+func (a *StreamAllocation) fail(cause error, why codec.CloseReason) bool {
 	live := a.claim(cause)
 	if live {
 		a.tearDown(why)
@@ -63,26 +62,26 @@ func (a *StreamAllocation) fail(cause error, why pool.Reason) bool {
 
 // tearDown follows a claim with a cause. It waits for neither the upload nor a
 // Read in progress: all that they can still touch is a dead stream.
-func (a *StreamAllocation) tearDown(why pool.Reason) {
+func (a *StreamAllocation) tearDown(why codec.CloseReason) {
 	c := a.call
 	a.stream.Abort(a.cause)
 	if a.upload != nil {
 		a.upload.stop()
 	}
-	if !a.conn.Link.HTTP2 {
+	if !a.info.Multiplexed {
 		a.conn.Retire(why)
 	}
-	c.engine.Pool.Release(a.conn, 0)
+	a.giveBack(codec.Outcome{})
 	if a.delivered {
 		c.end()
 	}
 }
 
-func closeReason(err error) pool.Reason {
+func closeReason(err error) codec.CloseReason {
 	if err == io.EOF || err == codec.ErrServerClosedIdle || err == codec.ErrStrayBytes || errors.Is(err, syscall.ECONNRESET) {
-		return pool.ByServer
+		return codec.ByServer
 	}
-	return pool.Broken
+	return codec.Broken
 }
 
 // endResponse is called once the response has been read to its end.
@@ -93,11 +92,11 @@ func (a *StreamAllocation) endResponse() {
 	case a.uploadOutlives:
 		go func() {
 			// The server ends such an upload by closing the stream, which a blocked Read would not notice.
-			a.stream.(interface{ AwaitClose() }).AwaitClose()
+			a.stream.AwaitClose()
 			a.endUpload()
 		}()
 	case a.uploadUnwanted:
-		a.fail(errUploadStopped, pool.ByServer)
+		a.fail(errUploadStopped, codec.ByServer)
 	default:
 		a.endUpload()
 	}
@@ -108,7 +107,7 @@ func (a *StreamAllocation) endUpload() {
 	if a.upload.endsWithin(uploadGrace) {
 		a.release()
 	} else {
-		a.fail(errUploadStopped, pool.Aborted)
+		a.fail(errUploadStopped, codec.Aborted)
 	}
 }
 
@@ -118,18 +117,13 @@ func (a *StreamAllocation) release() {
 		return
 	}
 	c, outcome := a.call, a.stream.Finish()
-	switch {
-	case outcome.Closing && a.closeAfter:
-		a.conn.Retire(pool.ByClient)
-	case outcome.Closing:
-		a.conn.Retire(pool.ByServer)
-	case outcome.Broken:
-		a.conn.Retire(pool.Broken)
+	if outcome.Retire == codec.ByServer && a.closeAfter {
+		outcome.Retire = codec.ByClient
 	}
-	closedFor := c.engine.Pool.Release(a.conn, outcome.IdleLimit)
+	closedFor := a.giveBack(outcome)
 	c.end()
 
-	if c.trace != nil && c.trace.PutIdleConn != nil && !a.conn.Link.HTTP2 && !outcome.Closing && !outcome.Broken {
+	if c.trace != nil && c.trace.PutIdleConn != nil && !a.info.Multiplexed && outcome.Retire == "" {
 		var err error
 		if closedFor != "" {
 			err = fmt.Errorf("sluice: connection not kept: %s", closedFor)
@@ -153,7 +147,7 @@ func (a *StreamAllocation) abandon(rest codec.Rest) {
 		a.release()
 		return
 	case rest == codec.RestAbandon || a.failure() != nil:
-		a.fail(codec.ErrBodyClosed, pool.Aborted)
+		a.fail(codec.ErrBodyClosed, codec.Aborted)
 		return
 	}
 	// The request's context is often cancelled just after Close.
@@ -169,7 +163,7 @@ func (a *StreamAllocation) abandon(rest codec.Rest) {
 }
 
 func (a *StreamAllocation) drain() {
-	giveUp := func() { a.fail(codec.ErrBodyClosed, pool.Aborted) }
+	giveUp := func() { a.fail(codec.ErrBodyClosed, codec.Aborted) }
 	defer time.AfterFunc(drainTime, giveUp).Stop()
 	var piece []byte
 	var err error

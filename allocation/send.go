@@ -1,6 +1,7 @@
 package allocation
 
 import (
+	"errors"
 	"io"
 	"os"
 	"sync"
@@ -8,7 +9,6 @@ import (
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
-	"github.com/sluice/sluice/pool"
 )
 
 const (
@@ -41,7 +41,7 @@ func (u *upload) send() error {
 // that stops at the cancel ends its body cleanly, and that must not look complete.
 func (u *upload) mayWrite() bool {
 	if cause := u.a.call.cancellation(); cause != nil && u.writeErr == nil {
-		u.a.fail(cause, pool.Aborted)
+		u.a.fail(cause, codec.Aborted)
 		u.writeErr = cause
 	}
 	return u.writeErr == nil
@@ -114,10 +114,7 @@ func (u *upload) read(p []byte) (int, error) {
 // sendFile has the kernel send a file that holds exactly the declared length.
 func (u *upload) sendFile() (handled bool, err error) {
 	file, isFile := unwrap(u.source.body).(*os.File)
-	sender, canSend := u.a.stream.(interface {
-		SendFile(*os.File, int64) (int64, bool, error)
-	})
-	if !isFile || !canSend || u.length <= 0 || u.a.call.engine.config.BodyIdleTimeout > 0 {
+	if !isFile || u.length <= 0 || u.a.call.engine.config.BodyIdleTimeout > 0 {
 		return false, nil
 	}
 	info, statErr := file.Stat()
@@ -127,8 +124,9 @@ func (u *upload) sendFile() (handled bool, err error) {
 	}
 	u.finishing.Store(true)
 	var sent int64
-	switch sent, handled, u.writeErr = sender.SendFile(file, u.length); {
-	case !handled:
+	switch sent, u.writeErr = u.a.stream.SendFile(file, u.length); {
+	case u.writeErr == errors.ErrUnsupported:
+		u.writeErr = nil
 		u.finishing.Store(false)
 		return false, nil
 	case u.writeErr != nil:

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/pool"
 )
 
 // An upload writes a request body on a goroutine of its own, since the
@@ -38,7 +37,7 @@ func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *u
 	// Such a body is usually in memory, behind middleware that counts its bytes.
 	// Having read it costs no retry, since it can be had again.
 	u.holdsHead = u.source != nil && a.call.req.GetBody != nil && 0 < u.length && u.length < firstReadSize &&
-		!awaitsContinue && !a.conn.Link.HTTP2
+		!awaitsContinue && !a.info.Multiplexed
 	return u
 }
 
@@ -64,7 +63,7 @@ func (u *upload) stop() {
 	// not expect it. The wait is short while RoundTrip has yet to return.
 	switch {
 	case !u.source.reading:
-	case u.a.conn.Link.HTTP2:
+	case u.a.info.Multiplexed:
 		u.source.interruptLocked(0)
 	case u.a.delivered:
 		u.source.interruptLocked(5 * uploadGrace)
@@ -86,12 +85,12 @@ func (u *upload) run() {
 	}
 	c.mu.Lock()
 	// A reset would cut off the response that says why the server refused the upload.
-	harmless := a.uploadUnwanted && a.conn.Link.HTTP2
+	harmless := a.uploadUnwanted && a.info.Multiplexed
 	c.mu.Unlock()
 	if err == nil {
 		err = u.writeErr
 	} else if !harmless {
-		a.fail(err, pool.Aborted) // or the server would wait for the rest
+		a.fail(err, codec.Aborted) // or the server would wait for the rest
 	}
 
 	c.mu.Lock()

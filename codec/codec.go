@@ -1,93 +1,78 @@
-// Package codec defines what the HTTP/1 and HTTP/2 codecs have in common:
-// their interfaces, the checked form of a request, header rules and errors.
+// Package codec is the seam between sluice and its protocols. A protocol
+// implements [Conn] and [Stream], and reports to an [Owner]; nothing above this
+// package knows more of it than that. The package also holds what protocols
+// have in common: the checked form of a request, header rules and errors.
+//
+// A head is the status or request line and the header fields. An exchange is
+// one request and its response. An upload is a request body that is written
+// after Open has returned.
 //
 // It is part of sluice's implementation and may change in any release.
 package codec
 
 import (
-	"net/http"
-	"time"
+	"context"
+	"crypto/tls"
+	"net"
 )
 
 // A Conn speaks one protocol on one connection.
 type Conn interface {
-	// Open starts an exchange, and keeps no reference to req. If the request
-	// has a body that Open did not take from req.Payload, uploading is true
-	// and the caller must write it. After an error nothing has been sent.
-	Open(req *Request) (s Stream, uploading bool, err error)
-	// Alive reports, without blocking, whether the connection may still be usable.
+	// Info describes the connection. The result never changes.
+	Info() *Info
+	// Open starts an exchange, and keeps no reference to req. If it has to
+	// wait, it gives up when ctx ends. If the request has a body that Open did
+	// not take from req.Payload, uploading is true and the caller must write it.
+	//
+	// After an error nothing has been sent. A [Refusal] or a [RequestError]
+	// blames the server or the request; any other error, the connection.
+	Open(ctx context.Context, req *Request) (s Stream, uploading bool, err error)
+	// Alive reports, without blocking, whether an idle connection may still be
+	// usable. A connection that tells its Owner when it dies can always say yes.
 	Alive() bool
-	// Close closes the connection and fails its streams.
+	// Close closes the connection and fails its streams. It may take a moment
+	// to say goodbye to the server.
 	Close()
 }
 
-// A Stream is one exchange. One goroutine may use its response side while
-// another uses its upload side; Abort may come from any.
-type Stream interface {
-	// ReadHead fills resp, except for its Body, from the next head, which may
-	// be informational. It refuses one larger than limit and returns its size.
-	ReadHead(resp *http.Response, limit int) (size int, err error)
-	// Empty reports whether the final head ended the response.
-	Empty() bool
-	// Read reads the body. It returns io.EOF with the last bytes if it can.
-	Read(p []byte) (int, error)
-	// Next returns the next piece of the body, valid until the following
-	// call, or an error.
-	Next() ([]byte, error)
-	// Skip discards what has arrived of the body, without blocking.
-	Skip() Rest
-	// Trailer returns the trailers, if any, after io.EOF.
-	Trailer() http.Header
-
-	// WriteBody sends a piece of the body, which may be empty. The first
-	// write of a request that is uploading sends its head too.
-	WriteBody(p []byte) error
-	// WriteLast sends the last piece, which may be empty, and the trailers.
-	WriteLast(p []byte, trailer []Field) error
-
-	// Finish ends an exchange whose response and upload have both ended.
-	// The stream is recycled, so nothing may use it afterwards.
-	Finish() Outcome
-	// Abort ends the exchange in place of Finish and unblocks its calls.
-	// Response bytes that have arrived stay readable.
-	Abort(cause error)
-	// Progress reports how far an aborted exchange got.
-	Progress() Progress
+// Info is a connection's description of itself.
+type Info struct {
+	// Protocol is what its responses have in Proto, such as "HTTP/2.0".
+	Protocol string
+	// Multiplexed connections carry many streams at once, survive an aborted
+	// one, and report to their Owner. The others carry one stream at a time.
+	Multiplexed bool
+	// TLS is nil in clear text.
+	TLS *tls.ConnectionState
+	// NetConn is what httptrace is shown, and knows the peer's address. It is
+	// never nil, and sluice neither reads nor writes it.
+	NetConn net.Conn
 }
 
-// Rest is what is left of a response body after Skip.
-type Rest uint8
-
-const (
-	RestNone    Rest = iota // the body has ended
-	RestSmall               // at most MaxDrain bytes, worth reading to keep the connection
-	RestUnknown             // an unknown amount, which may be worth it
-	RestAbandon             // abort the stream
-)
-
-// MaxDrain is the most of an unwanted body that is read to keep a connection.
-const MaxDrain = 256 << 10
-
-// An Outcome is what a finished exchange leaves of its connection.
-type Outcome struct {
-	Closing   bool          // one side said that this was the last exchange
-	Broken    bool          // stray bytes or an I/O error followed the response
-	IdleLimit time.Duration // if not zero, how long the server will keep it
+// An Owner is told what a multiplexed connection can take. Its methods are
+// called from any goroutine with no lock held, perhaps before the dial returns.
+type Owner interface {
+	// SetStreamLimit says that the server allows limit streams at once. Of the
+	// streams that callers still hold, ended are over as far as the server is
+	// concerned, and so do not count. Calls must not overlap.
+	SetStreamLimit(limit, ended int)
+	// Retire says that the connection takes no new streams. The first reason stands.
+	Retire(why CloseReason)
 }
 
-// Progress is how far a failed request got.
-type Progress uint8
+// A CloseReason says why a connection left the pool.
+type CloseReason string
 
+// The root package documents these.
 const (
-	Unsent     Progress = iota // no byte of it was written
-	Refused                    // the server says that it did not process it
-	TurnedOver                 // the same, from a connection that closes gracefully after serving others
-	Unanswered                 // the connection was lost with no response
-	Answered                   // the server answered, if only with a reset
+	IdleTimeout  CloseReason = "idle_timeout"
+	IdleLimit    CloseReason = "idle_limit"
+	Lifetime     CloseReason = "lifetime"
+	ByServer     CloseReason = "server"
+	ByClient     CloseReason = "client"
+	Aborted      CloseReason = "aborted"
+	Broken       CloseReason = "broken"
+	Unresponsive CloseReason = "unresponsive"
+	Rebalanced   CloseReason = "rebalanced"
+	Upgraded     CloseReason = "upgraded" // the caller has it now, so it stays open
 )
-
-// MaxFields returns how many fields a head of at most limit bytes may have.
-func MaxFields(limit int) int { return max(limit/128, 1024) }
-
-// MaxInformational is how many 1xx responses one request may get.
-const MaxInformational = 1000

@@ -27,10 +27,28 @@ var (
 
 // Errors that no other library knows.
 var (
+	// ErrHTTP1Required is matched by the errors of a server that wants the request over HTTP/1.1.
+	ErrHTTP1Required = errors.New("sluice: server requires HTTP/1.1")
+
 	ErrStrayBytes     = errors.New("sluice: server sent bytes that answer no request")
 	ErrTooManyFields  = errors.New("sluice: server response headers exceeded the limit on their number")
 	ErrTooManyInterim = fmt.Errorf("sluice: too many 1xx responses (over %d)", MaxInformational)
 )
+
+// A Refusal is an error of Open: the connection did not take the request, but another may.
+type Refusal struct {
+	Err      error
+	Progress Progress // Refused or TurnedOver
+}
+
+func (e Refusal) Error() string { return e.Err.Error() }
+func (e Refusal) Unwrap() error { return e.Err }
+
+// A RequestError is an error of Open that any other connection would give too.
+type RequestError struct{ Err error }
+
+func (e RequestError) Error() string { return e.Err.Error() }
+func (e RequestError) Unwrap() error { return e.Err }
 
 // A TimeoutError is a net.Error that matches context.DeadlineExceeded.
 type TimeoutError struct{ Text string }

@@ -50,7 +50,12 @@ type Request struct {
 	Pooled         bool   // the connection has been used or idle, so it may be stale
 	Crowded        bool   // many other requests are being sent
 	Trace          *httptrace.ClientTrace
+	Watcher        SendWatcher // nil unless somebody needs to know
 }
+
+// A SendWatcher is told when the last byte of a request has been written to the
+// network, as opposed to queued. Its method is quick, and any goroutine may call it.
+type SendWatcher interface{ RequestSent() }
 
 var requests = sync.Pool{New: func() any { return new(Request) }}
 

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/sluice/sluice/codec"
 )
 
 // lookupInterval is how often a balanced host that is in use is looked up.
@@ -126,9 +128,9 @@ func (p *Pool) setLanes(h *host, ips []netip.Addr, healthy int) {
 		}
 		h.lanes[i] = l
 	}
-	for c := range h.conns.all {
+	for c := range h.conns.All {
 		if old[c.lane.ip] == c.lane {
-			p.retire(c, Rebalanced)
+			p.retire(c, codec.Rebalanced)
 		}
 	}
 }
@@ -169,9 +171,9 @@ func (p *Pool) evenOut(h *host) {
 		}
 	}
 	for _, keep := range []int{floor + 1, max(floor, 1)} {
-		for c := range h.conns.all {
+		for c := range h.conns.All {
 			if c.state == open && c.lane.open > keep && (short > 0 || keep > floor) {
-				p.retire(c, Rebalanced)
+				p.retire(c, codec.Rebalanced)
 				short--
 			}
 		}

@@ -31,7 +31,7 @@ func acquireAndRelease(tb testing.TB, p *Pool, t *route.Target) {
 	if g.Conn == nil {
 		tb.Fatal("no idle connection")
 	}
-	p.Release(g.Conn, 0)
+	p.Release(g, Result{})
 }
 
 // BenchmarkAcquireRelease shows what other hosts in the pool cost a request.

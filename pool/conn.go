@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/list"
 	"github.com/sluice/sluice/route"
 )
 
@@ -26,7 +27,7 @@ type Conn struct {
 	host   *host
 	lane   *lane
 	state  state
-	reason Reason // why it is draining or closed
+	reason codec.CloseReason // why it is draining or closed
 
 	streams int  // grants not yet released
 	limit   int  // on streams
@@ -44,19 +45,19 @@ type Conn struct {
 	overstay  *time.Timer
 	slotFreed bool
 
-	inHost, idleInLane, idleInPool node[Conn]
+	inHost, idleInLane, idleInPool list.Node[Conn]
 }
 
 func (c *Conn) hasRoom() bool { return c.streams < c.limit }
-func (c *Conn) isIdle() bool  { return c.idleInPool.item != nil }
+func (c *Conn) isIdle() bool  { return c.idleInPool.Listed() }
 
 // expired returns the reason why c is too old to use, if it is.
-func (c *Conn) expired(now time.Time) Reason {
+func (c *Conn) expired(now time.Time) codec.CloseReason {
 	switch {
 	case !c.retireAt.IsZero() && !now.Before(c.retireAt):
-		return Lifetime
+		return codec.Lifetime
 	case c.idleLimit > 0 && c.isIdle() && now.Sub(c.idleSince) >= c.idleTimeout():
-		return IdleTimeout
+		return codec.IdleTimeout
 	}
 	return ""
 }
@@ -87,29 +88,22 @@ func (c *Conn) update(change func()) {
 }
 
 // Retire gives c no new streams. The first reason stands.
-func (c *Conn) Retire(why Reason) { c.update(func() { c.pool.retire(c, why) }) }
+func (c *Conn) Retire(why codec.CloseReason) { c.update(func() { c.pool.retire(c, why) }) }
 
 // SetStreamLimit records how many streams the peer allows.
-func (c *Conn) SetStreamLimit(n int) {
+func (c *Conn) SetStreamLimit(n, ended int) {
 	c.update(func() {
-		c.limit, c.settled = n, true
+		c.limit, c.settled = n+ended, true
 		c.host.streamLimit = max(n, 1)
 		c.endPromise()
 	})
-}
-
-// Distrust takes c's IP out of balancing until a dial to it succeeds.
-func (c *Conn) Distrust() {
-	c.pool.mu.Lock()
-	defer c.pool.mu.Unlock()
-	c.lane.down = true
 }
 
 // ReturningWithin says that c will probably be released in the given time, so
 // that a request had better wait for it than dial.
 func (c *Conn) ReturningWithin(d time.Duration) {
 	c.update(func() {
-		if c.state == open && c.streams > 0 && !c.Link.HTTP2 {
+		if c.state == open && c.streams > 0 && !c.Codec.Info().Multiplexed {
 			c.startPromise(d)
 		}
 	})
@@ -143,7 +137,7 @@ func without(conns []*Conn, c *Conn) []*Conn {
 }
 
 func (p *Pool) grant(c *Conn, now time.Time) Grant {
-	g := Grant{Conn: c, Reused: c.used}
+	g := Grant{Conn: c, Reused: c.used, HasAlternative: c.Link.HasAlternative}
 	if c.isIdle() {
 		g.WasIdle, g.IdleFor = true, max(now.Sub(c.idleSince), 0)
 		p.leaveIdle(c)
@@ -156,7 +150,7 @@ func (p *Pool) grant(c *Conn, now time.Time) Grant {
 	c.lane.streams++
 	p.takeTurn(c.lane)
 	if p.config.SingleUse {
-		p.retire(c, ByClient)
+		p.retire(c, codec.ByClient)
 	}
 	return g
 }
@@ -164,7 +158,7 @@ func (p *Pool) grant(c *Conn, now time.Time) Grant {
 func (p *Pool) release(c *Conn, now time.Time) {
 	c.streams--
 	c.lane.streams--
-	if !c.Link.HTTP2 {
+	if !c.Codec.Info().Multiplexed {
 		c.endPromise()
 	}
 	p.offer(c, now)
@@ -178,7 +172,7 @@ func (p *Pool) offer(c *Conn, now time.Time) {
 		p.retire(c, why)
 	}
 	// With several lanes the queue is served by whose turn it is, not by who is free.
-	for c.state == open && c.hasRoom() && (h.dialling.len > 0 || h.queued.len > 0 && len(h.lanes) == 1) {
+	for c.state == open && c.hasRoom() && (h.dialling.Len() > 0 || h.queued.Len() > 0 && len(h.lanes) == 1) {
 		p.resolve(h.firstWaiter(), p.grant(c, now), nil, now)
 	}
 	if c.streams == 0 && c.state == open {
@@ -193,8 +187,8 @@ func (p *Pool) offer(c *Conn, now time.Time) {
 }
 
 // retire gives c no new streams, and closes it if it has none.
-func (p *Pool) retire(c *Conn, why Reason) {
-	if c.reason == "" || why == Upgraded && c.state != closed {
+func (p *Pool) retire(c *Conn, why codec.CloseReason) {
+	if c.reason == "" || why == codec.Upgraded && c.state != closed {
 		c.reason = why
 	}
 	if c.state != open {
@@ -203,7 +197,7 @@ func (p *Pool) retire(c *Conn, why Reason) {
 	c.state = draining
 	c.lane.open--
 	c.endPromise()
-	if c.Link.HTTP2 {
+	if c.Codec.Info().Multiplexed {
 		c.lane.shared = without(c.lane.shared, c)
 	}
 	if c.isIdle() {
@@ -211,7 +205,7 @@ func (p *Pool) retire(c *Conn, why Reason) {
 	}
 	if c.streams == 0 {
 		p.doom(c)
-	} else if c.Link.HTTP2 && c.reason != ByClient && p.config.MaxConnsPerHost > 0 {
+	} else if c.Codec.Info().Multiplexed && c.reason != codec.ByClient && p.config.MaxConnsPerHost > 0 {
 		// A stream may last for hours, and must not keep the host's requests waiting that long.
 		c.overstay = time.AfterFunc(patience, func() { c.update(c.freeSlot) })
 	}
@@ -230,7 +224,7 @@ func (p *Pool) doom(c *Conn) {
 		if c.state = closed; c.overstay != nil {
 			c.overstay.Stop()
 		}
-		c.host.conns.remove(&c.inHost)
+		c.host.conns.Remove(&c.inHost)
 		c.host.counts.countClose(c.reason, 1)
 		p.doomed = append(p.doomed, c)
 	}

@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/list"
 	"github.com/sluice/sluice/route"
 )
 
@@ -39,7 +41,7 @@ type dial struct {
 	abandoned   bool // it has been an orphan
 	cancelled   bool
 
-	inHost, inOrphans node[dial]
+	inHost, inOrphans list.Node[dial]
 }
 
 func (p *Pool) atLimit(h *host) bool {
@@ -49,10 +51,10 @@ func (p *Pool) atLimit(h *host) bool {
 // dialFor gives a queued waiter a dial of its own, if the limits allow.
 func (p *Pool) dialFor(w *Waiter, l *lane, now time.Time) bool {
 	h := w.host
-	d := h.orphans.back()
+	d := h.orphans.Back()
 	switch {
-	case h.orphans.len >= adoptAt && !d.slow && d.lane == l && !p.sharesDials(h):
-		h.orphans.remove(&d.inOrphans)
+	case h.orphans.Len() >= adoptAt && !d.slow && d.lane == l && !p.sharesDials(h):
+		h.orphans.Remove(&d.inOrphans)
 		d.abandoned = false
 	case p.atLimit(h):
 		return false
@@ -61,8 +63,8 @@ func (p *Pool) dialFor(w *Waiter, l *lane, now time.Time) bool {
 	default:
 		d = p.startDial(w.ctx, h, l, false, now)
 	}
-	h.queued.remove(&w.inHost)
-	h.dialling.pushBack(&w.inHost, w)
+	h.queued.Remove(&w.inHost)
+	h.dialling.PushBack(&w.inHost, w)
 	w.dial, d.waiter = d, w
 	return true
 }
@@ -73,7 +75,7 @@ func (p *Pool) startDial(ctx context.Context, h *host, l *lane, probe bool, now 
 	// The context is not cancelled on success: a caller's connection may depend on it.
 	ctx, d.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	d.timer = time.AfterFunc(patience, func() { p.dialIsSlow(d) })
-	h.dials.pushBack(&d.inHost, d)
+	h.dials.PushBack(&d.inHost, d)
 	h.slots++
 	h.counts.Dials++
 	l.dials++
@@ -121,9 +123,9 @@ func (p *Pool) dialFailed(d *dial, owner *Waiter, now time.Time) {
 			p.resolve(owner, Grant{}, d.err, now)
 		}
 		// Waiters that share dials would otherwise fail one at a time, each after a dial's wait.
-		if h.dialFailures++; h.dialFailures >= 2 && p.sharesDials(h) && h.conns.len == 0 && !d.probe {
-			for h.queued.len > 0 {
-				p.resolve(h.queued.front(), Grant{}, d.err, now)
+		if h.dialFailures++; h.dialFailures >= 2 && p.sharesDials(h) && h.conns.Len() == 0 && !d.probe {
+			for h.queued.Len() > 0 {
+				p.resolve(h.queued.Front(), Grant{}, d.err, now)
 			}
 		}
 	}
@@ -133,19 +135,19 @@ func (p *Pool) dialFailed(d *dial, owner *Waiter, now time.Time) {
 func (p *Pool) dialSucceeded(d *dial, owner *Waiter, c *Conn, now time.Time) {
 	h := d.host
 	h.dialFailures = 0
-	if h.forecast = route.ExpectHTTP1; c.Link.HTTP2 {
+	if h.forecast = route.ExpectHTTP1; c.Codec.Info().Multiplexed {
 		h.forecast = route.ExpectHTTP2
 	}
 	stillListed := h.placeInLane(c)
-	needless := c.Link.HTTP2 && (d.speculative || d.slow) && p.hasStreamsToSpare(h, c.lane)
+	needless := c.Codec.Info().Multiplexed && (d.speculative || d.slow) && p.hasStreamsToSpare(h, c.lane)
 
 	c.state, c.opened = open, now
 	if lifetime := p.config.MaxLifetime; lifetime > 0 {
 		c.retireAt = now.Add(lifetime - rand.N(lifetime/10+1))
 	}
-	h.conns.pushBack(&c.inHost, c)
+	h.conns.PushBack(&c.inHost, c)
 	c.lane.open++
-	if c.Link.HTTP2 {
+	if c.Codec.Info().Multiplexed {
 		if c.lane.shared = append(c.lane.shared, c); !c.settled {
 			c.startPromise(patience)
 		}
@@ -155,9 +157,9 @@ func (p *Pool) dialSucceeded(d *dial, owner *Waiter, c *Conn, now time.Time) {
 	}
 	switch {
 	case p.closed, owner == nil && p.config.SingleUse:
-		p.retire(c, ByClient)
+		p.retire(c, codec.ByClient)
 	case needless:
-		p.retire(c, IdleLimit)
+		p.retire(c, codec.IdleLimit)
 	case owner != nil:
 		// Even a connection that has died already goes to a waiter. The attempt
 		// then counts against a retry budget, and dialling cannot go on for ever.
@@ -166,7 +168,7 @@ func (p *Pool) dialSucceeded(d *dial, owner *Waiter, c *Conn, now time.Time) {
 	if c.reason != "" {
 		p.retire(c, c.reason)
 	} else if !stillListed {
-		p.retire(c, Rebalanced)
+		p.retire(c, codec.Rebalanced)
 	}
 	p.offer(c, now)
 }
@@ -190,7 +192,7 @@ func (p *Pool) dialIsSlow(d *dial) {
 	p.mu.Lock()
 	defer p.unlock()
 	h := d.host
-	if d.inHost.item == nil {
+	if !d.inHost.Listed() {
 		return
 	}
 	if !d.slow {
@@ -209,22 +211,22 @@ func (p *Pool) dialIsSlow(d *dial) {
 // endDial takes d off the books, and returns its waiter to the head of the
 // queue. It may be called twice. The dial keeps its slot.
 func (h *host) endDial(d *dial) {
-	if d.inHost.item == nil {
+	if !d.inHost.Listed() {
 		return
 	}
 	d.timer.Stop()
-	h.dials.remove(&d.inHost)
+	h.dials.Remove(&d.inHost)
 	d.lane.dials--
 	if d.slow {
 		h.slowDials--
 	}
-	if d.inOrphans.item != nil {
-		h.orphans.remove(&d.inOrphans)
+	if d.inOrphans.Listed() {
+		h.orphans.Remove(&d.inOrphans)
 	}
 	if w := d.waiter; w != nil {
 		w.dial, d.waiter = nil, nil
-		h.dialling.remove(&w.inHost)
-		h.queued.pushFront(&w.inHost, w)
+		h.dialling.Remove(&w.inHost)
+		h.queued.PushFront(&w.inHost, w)
 	}
 	h.replan()
 }
@@ -240,15 +242,15 @@ func (h *host) orphan(d *dial) {
 	if w := d.waiter; w != nil {
 		w.dial, d.waiter = nil, nil
 	}
-	if d.abandoned = true; d.pins == 0 && d.inHost.item != nil && d.inOrphans.item == nil {
-		h.orphans.pushBack(&d.inOrphans, d)
+	if d.abandoned = true; d.pins == 0 && d.inHost.Listed() && !d.inOrphans.Listed() {
+		h.orphans.PushBack(&d.inOrphans, d)
 	}
 }
 
 // cancelOrphans cancels the latest orphans beyond keep. It spares one for each
 // queued waiter, who would only start another.
 func (h *host) cancelOrphans(keep int) {
-	for h.orphans.len > keep+h.queued.len {
-		h.cancelDial(h.orphans.back())
+	for h.orphans.Len() > keep+h.queued.Len() {
+		h.cancelDial(h.orphans.Back())
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sluice/sluice/internal/list"
 	"github.com/sluice/sluice/route"
 )
 
@@ -14,18 +15,18 @@ type host struct {
 	resolved []netip.Addr // spares the first dial a look-up that has just been made
 	counts   Counts
 
-	lanes []*lane    // one; under Balance, one for each IP once they are known
-	conns list[Conn] // open and draining
+	lanes []*lane         // one; under Balance, one for each IP once they are known
+	conns list.List[Conn] // open and draining
 	idle  int
 	slots int // dials and connections that count towards MaxConnsPerHost
 
 	// Waiters in dialling have a dial of their own, and came before those in queued.
-	dialling, queued list[Waiter]
+	dialling, queued list.List[Waiter]
 	// reserved is how many queued waiters count on a dial or a promise.
 	reserved int
 
-	dials        list[dial] // not cancelled, oldest first
-	orphans      list[dial] // those of them that nobody waits for
+	dials        list.List[dial] // not cancelled, oldest first
+	orphans      list.List[dial] // those of them that nobody waits for
 	slowDials    int
 	dialFailures int // in a row
 
@@ -39,9 +40,9 @@ type host struct {
 // A lane is the connections to one IP or, without Balance, to any.
 type lane struct {
 	ip        netip.Addr
-	idle      list[Conn] // longest idle first
-	shared    []*Conn    // open HTTP/2 connections, oldest first
-	promising []*Conn    // those whose promise is set
+	idle      list.List[Conn] // longest idle first
+	shared    []*Conn         // open HTTP/2 connections, oldest first
+	promising []*Conn         // those whose promise is set
 	open      int
 	streams   int
 	dials     int
@@ -50,13 +51,13 @@ type lane struct {
 	down      bool // its last dial or new connection failed
 }
 
-func (h *host) waiting() int { return h.dialling.len + h.queued.len }
+func (h *host) waiting() int { return h.dialling.Len() + h.queued.Len() }
 
 func (h *host) firstWaiter() *Waiter {
-	if w := h.dialling.front(); w != nil {
+	if w := h.dialling.Front(); w != nil {
 		return w
 	}
-	return h.queued.front()
+	return h.queued.Front()
 }
 
 // replan has the next dispatch count again what the queue can rely on.
@@ -73,9 +74,9 @@ func (h *host) replan() {
 func (p *Pool) resolve(w *Waiter, g Grant, err error, now time.Time) {
 	h := w.host
 	if w.dial != nil {
-		h.dialling.remove(&w.inHost)
+		h.dialling.Remove(&w.inHost)
 		h.orphan(w.dial)
-	} else if h.queued.remove(&w.inHost); h.reserved > h.queued.len {
+	} else if h.queued.Remove(&w.inHost); h.reserved > h.queued.Len() {
 		h.unreserve()
 	}
 	if err != ErrQueueFull {
@@ -110,7 +111,7 @@ func (p *Pool) dispatch(h *host, now time.Time) {
 	if h.waiting() > 0 && len(h.lanes) > 0 {
 		p.serveWaiters(h, now)
 	}
-	if h.slots == 0 && h.conns.len == 0 && h.waiting() == 0 && p.hosts[h.target.Address] == h {
+	if h.slots == 0 && h.conns.Len() == 0 && h.waiting() == 0 && p.hosts[h.target.Address] == h {
 		if h.cancelLookup != nil {
 			h.cancelLookup()
 		}
@@ -130,7 +131,7 @@ func (p *Pool) serveWaiters(h *host, now time.Time) {
 		}
 		p.resolve(h.firstWaiter(), p.grant(c, now), nil, now)
 	}
-	for h.queued.len > h.reserved {
+	for h.queued.Len() > h.reserved {
 		l := h.nextLane()
 		c := p.freeConn(l, now)
 		switch {
@@ -139,7 +140,7 @@ func (p *Pool) serveWaiters(h *host, now time.Time) {
 			l.reserved++
 			h.reserved++
 			continue
-		case p.dialFor(h.queued.front(), l, now):
+		case p.dialFor(h.queued.Front(), l, now):
 			continue
 		default:
 			c = p.anyFreeConn(h, now)
@@ -147,10 +148,10 @@ func (p *Pool) serveWaiters(h *host, now time.Time) {
 		if c == nil {
 			break
 		}
-		p.resolve(h.queued.front(), p.grant(c, now), nil, now)
+		p.resolve(h.queued.Front(), p.grant(c, now), nil, now)
 	}
-	for p.config.MaxQueued > 0 && h.queued.len-h.reserved > p.config.MaxQueued {
-		p.resolve(h.queued.back(), Grant{}, ErrQueueFull, now)
+	for p.config.MaxQueued > 0 && h.queued.Len()-h.reserved > p.config.MaxQueued {
+		p.resolve(h.queued.Back(), Grant{}, ErrQueueFull, now)
 	}
 }
 
@@ -177,9 +178,12 @@ func (l *lane) candidate() *Conn {
 			return c
 		}
 	}
-	for n := l.idle.tail; n != nil; n = n.prev {
-		if n.item.hasRoom() {
-			return n.item
+	if c := l.idle.Back(); c != nil && c.hasRoom() {
+		return c
+	}
+	for c := range l.idle.All {
+		if c.hasRoom() {
+			return c
 		}
 	}
 	return nil
@@ -198,7 +202,7 @@ func (p *Pool) anyFreeConn(h *host, now time.Time) (best *Conn) {
 // promised returns how many queued waiters l will soon be able to serve with no further dial.
 func (p *Pool) promised(h *host, l *lane) (streams int) {
 	for _, c := range l.promising {
-		if c.Link.HTTP2 {
+		if c.Codec.Info().Multiplexed {
 			streams += max(h.expectedStreams()-c.streams, 0)
 		} else {
 			streams++
@@ -207,7 +211,7 @@ func (p *Pool) promised(h *host, l *lane) (streams int) {
 	if !p.sharesDials(h) {
 		return streams
 	}
-	for d := range h.dials.all {
+	for d := range h.dials.All {
 		if d.lane == l && !d.slow && !d.probe {
 			if streams += h.expectedStreams(); d.waiter != nil {
 				streams--

@@ -1,6 +1,10 @@
 package pool
 
-import "time"
+import (
+	"time"
+
+	"github.com/sluice/sluice/codec"
+)
 
 const (
 	// probeInterval is how often idle connections are checked for a closed peer.
@@ -13,15 +17,15 @@ const (
 func (p *Pool) enterIdle(c *Conn, now time.Time) {
 	c.idleSince = now
 	c.host.idle++
-	c.lane.idle.pushBack(&c.idleInLane, c)
-	p.idle.pushBack(&c.idleInPool, c)
+	c.lane.idle.PushBack(&c.idleInLane, c)
+	p.idle.PushBack(&c.idleInPool, c)
 	p.sweepBy(now, c.nextCheck(now))
 }
 
 func (p *Pool) leaveIdle(c *Conn) {
 	c.host.idle--
-	c.lane.idle.remove(&c.idleInLane)
-	p.idle.remove(&c.idleInPool)
+	c.lane.idle.Remove(&c.idleInLane)
+	p.idle.Remove(&c.idleInPool)
 }
 
 // enforceIdleLimits evicts what c, by going idle, has made too many.
@@ -29,19 +33,19 @@ func (p *Pool) enforceIdleLimits(c *Conn) {
 	config, h := &p.config, c.host
 	switch {
 	case p.closingIdle:
-		p.retire(c, ByClient)
+		p.retire(c, codec.ByClient)
 	case config.KeepNoIdle:
-		p.retire(c, IdleLimit)
+		p.retire(c, codec.IdleLimit)
 	case config.MaxIdlePerHost > 0 && h.idle > config.MaxIdlePerHost:
 		longest := c
 		for _, l := range h.lanes {
-			if other := l.idle.front(); other != nil && other.idleSince.Before(longest.idleSince) {
+			if other := l.idle.Front(); other != nil && other.idleSince.Before(longest.idleSince) {
 				longest = other
 			}
 		}
-		p.retire(longest, IdleLimit)
-	case config.MaxIdle > 0 && p.idle.len > config.MaxIdle:
-		p.retire(p.idle.front(), IdleLimit)
+		p.retire(longest, codec.IdleLimit)
+	case config.MaxIdle > 0 && p.idle.Len() > config.MaxIdle:
+		p.retire(p.idle.Front(), codec.IdleLimit)
 	}
 }
 
@@ -49,14 +53,14 @@ func (p *Pool) enforceIdleLimits(c *Conn) {
 func (p *Pool) DropIdle(c *Conn) {
 	p.mu.Lock()
 	defer p.unlock()
-	for other := range c.lane.idle.all {
-		p.retire(other, Broken)
+	for other := range c.lane.idle.All {
+		p.retire(other, codec.Broken)
 	}
 }
 
 // nextCheck returns how soon an idle connection needs the sweeper; zero if never.
 func (c *Conn) nextCheck(now time.Time) (wait time.Duration) {
-	if !c.Link.HTTP2 {
+	if !c.Codec.Info().Multiplexed {
 		wait = probeInterval // an HTTP/2 connection has a reader to notice its end
 	}
 	if timeout := c.idleTimeout(); timeout > 0 {
@@ -106,7 +110,7 @@ func (p *Pool) sweep() {
 		p.lastProbe = now
 	}
 	var wait time.Duration
-	for c := range p.idle.all {
+	for c := range p.idle.All {
 		if why := c.expired(now); why != "" {
 			p.retire(c, why)
 			continue
@@ -114,18 +118,18 @@ func (p *Pool) sweep() {
 		if next := c.nextCheck(now); next != 0 {
 			wait = sooner(wait, next)
 		}
-		if probing && !c.Link.HTTP2 {
+		if probing && !c.Codec.Info().Multiplexed {
 			toProbe = append(toProbe, c)
 		}
 	}
 	if wait != 0 {
-		p.sweepBy(now, max(wait, time.Duration(p.idle.len-1)*sweepGapPerConn))
+		p.sweepBy(now, max(wait, time.Duration(p.idle.Len()-1)*sweepGapPerConn))
 	}
 	p.unlock()
 
 	for _, c := range toProbe {
 		if !c.Codec.Alive() {
-			c.Retire(ByServer)
+			c.Retire(codec.ByServer)
 		}
 	}
 }

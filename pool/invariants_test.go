@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice/codec"
 )
 
 // sweepSlack is how late an expiry may be, since sweeps are spaced out.
@@ -37,7 +39,7 @@ func (m *model) settle(t *rapid.T, failure error) {
 		}
 	}
 	for _, c := range m.open(isHTTP2) {
-		if c.pooled.state == draining && c.pooled.reason != ByClient && c.countedUntil.IsZero() {
+		if c.pooled.state == draining && c.pooled.reason != codec.ByClient && c.countedUntil.IsZero() {
 			c.countedUntil, c.uncountedBy = m.settled.Add(patience), time.Now().Add(patience)
 		}
 	}

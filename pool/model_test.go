@@ -98,6 +98,7 @@ type modelDial struct {
 // A modelConn is both the model's record of a connection and its codec.
 type modelConn struct {
 	codec.Conn
+	info   codec.Info
 	pooled *Conn
 	host   *modelHost
 
@@ -112,8 +113,9 @@ type modelConn struct {
 	countedUntil, uncountedBy time.Time
 }
 
-func (c *modelConn) Alive() bool { return !c.dead }
-func (c *modelConn) Close()      { c.closes++ }
+func (c *modelConn) Info() *codec.Info { return &c.info }
+func (c *modelConn) Alive() bool       { return !c.dead }
+func (c *modelConn) Close()            { c.closes++ }
 
 func newModel(t *rapid.T, balance bool) *model {
 	limit := func(name string) int { return rapid.SampledFrom([]int{0, 0, 1, 2, 3}).Draw(t, name) }
@@ -207,7 +209,7 @@ func (m *model) open(keep func(*modelConn) bool) []*modelConn {
 }
 
 func anyConn(*modelConn) bool      { return true }
-func isHTTP2(c *modelConn) bool    { return c.pooled.Link.HTTP2 }
+func isHTTP2(c *modelConn) bool    { return c.pooled.Codec.Info().Multiplexed }
 func isUnheld(c *modelConn) bool   { return c.held == 0 }
 func isOwnHTTP1(c *modelConn) bool { return !isHTTP2(c) && c.held > 0 }
 
@@ -244,7 +246,6 @@ func (m *model) actions() map[string]func(*rapid.T) {
 			pick(t, "connection", m.open(isHTTP2)).setLimit(rapid.IntRange(0, 4).Draw(t, "limit"))
 		},
 		"peer hangs up":  func(t *rapid.T) { pick(t, "connection", m.open(isUnheld)).dead = true },
-		"distrust":       func(t *rapid.T) { pick(t, "connection", m.open(anyConn)).pooled.Distrust() },
 		"drop idle":      func(t *rapid.T) { m.pool.DropIdle(pick(t, "connection", m.conns).pooled) },
 		"returning soon": m.promiseReturn,
 		"join":           m.join,
@@ -270,7 +271,7 @@ func (m *model) newRequest(h *modelHost) *modelRequest {
 
 func (m *model) acquire(t *rapid.T, h *modelHost) {
 	r, target, ahead := m.newRequest(h), h.target, len(m.waitersOf(h))
-	g, w := m.pool.Acquire(context.WithValue(context.Background(), requestID{}, r.id), &target, time.Now())
+	g, w := m.pool.enter(context.WithValue(context.Background(), requestID{}, r.id), &target, time.Now())
 	switch r.waiter = w; {
 	case (g.Conn == nil) == (w == nil):
 		t.Fatalf("Acquire = %+v, %+v; want a grant or a waiter", g, w)
@@ -307,7 +308,7 @@ func (m *model) release(t *rapid.T, r *modelRequest, keepAlive time.Duration) {
 	before := m.waitersOf(r.host)
 	m.letGo(r)
 	r.conn.keepAlive = cmp.Or(keepAlive, r.conn.keepAlive)
-	if why := m.pool.Release(r.conn.pooled, keepAlive); why == "" && r.conn.closes > 0 {
+	if why := m.pool.Release(Grant{Conn: r.conn.pooled}, Result{Outcome: codec.Outcome{IdleLimit: keepAlive}}); why == "" && r.conn.closes > 0 {
 		t.Fatal("Release closed the connection and gave no reason")
 	}
 	m.settle(t, nil)
@@ -369,6 +370,7 @@ func (m *model) newConn(t *rapid.T, d *modelDial) *modelConn {
 	}
 	now := time.Now()
 	c := &modelConn{pooled: d.conn, host: d.host, limit: 1, opened: now, idleSince: now}
+	c.info.Multiplexed = link.HTTP2
 	if link.HTTP2 {
 		c.promisedUntil = now.Add(patience)
 	}
@@ -384,12 +386,12 @@ func (m *model) failDial(t *rapid.T) {
 
 func (m *model) retire(c *modelConn) {
 	c.retired = true
-	c.pooled.Retire(ByServer)
+	c.pooled.Retire(codec.ByServer)
 }
 
 func (c *modelConn) setLimit(n int) {
 	c.limit, c.promisedUntil = n, time.Time{}
-	c.pooled.SetStreamLimit(n)
+	c.pooled.SetStreamLimit(n, 0)
 }
 
 func (m *model) promiseReturn(t *rapid.T) {

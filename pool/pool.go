@@ -15,6 +15,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/list"
 	"github.com/sluice/sluice/route"
 )
 
@@ -39,22 +41,25 @@ type Config struct {
 	// Dial sets c.Link and c.Codec. The codec may call c's methods at once.
 	Dial func(ctx context.Context, t route.Target, c *Conn) error
 	// Lookup, if set, turns balancing on. Its first healthy IPs have had no recent setback.
-	Lookup  func(ctx context.Context, t route.Target) (ips []netip.Addr, healthy int, err error)
-	OnEvent func(Event) // may be nil
+	Lookup   func(ctx context.Context, t route.Target) (ips []netip.Addr, healthy int, err error)
+	Coalesce bool
+	Dialer   *route.Dialer
+	OnEvent  func(Event) // may be nil
 }
 
 // A Pool is safe for concurrent use.
 type Pool struct {
-	config Config
+	config    Config
+	coalescer *coalescer
 
 	mu          sync.Mutex
 	hosts       map[route.Address]*host
-	idle        list[Conn] // of all hosts, longest idle first
-	doomed      []*Conn    // to close at the unlock
-	forgotten   Counts     // the counters of hosts that are gone
-	turn        uint64     // orders the lanes' turns
-	starts      uint       // rotates the first turn of new lanes
-	closingIdle bool       // CloseIdle was called, and no request has come since
+	idle        list.List[Conn] // of all hosts, longest idle first
+	doomed      []*Conn         // to close at the unlock
+	forgotten   Counts          // the counters of hosts that are gone
+	turn        uint64          // orders the lanes' turns
+	starts      uint            // rotates the first turn of new lanes
+	closingIdle bool            // CloseIdle was called, and no request has come since
 	closed      bool
 
 	sweeper   *time.Timer
@@ -64,15 +69,12 @@ type Pool struct {
 
 // New returns an empty pool.
 func New(config Config) *Pool {
-	return &Pool{config: config, hosts: map[route.Address]*host{}}
-}
-
-// A Grant is the right to one stream on a connection, until Release.
-type Grant struct {
-	Conn    *Conn
-	Reused  bool // the connection has had a grant before
-	WasIdle bool
-	IdleFor time.Duration
+	p := &Pool{config: config, hosts: map[route.Address]*host{}}
+	if config.Coalesce {
+		p.coalescer = newCoalescer(p)
+		p.config.OnEvent = p.coalescer.observing(config.OnEvent)
+	}
+	return p
 }
 
 // A Waiter is a request's place in the queue. Once Ready is closed, it has a
@@ -87,7 +89,7 @@ type Waiter struct {
 	since  time.Time
 	dial   *dial // the one started for it, if any
 	done   bool
-	inHost node[Waiter]
+	inHost list.Node[Waiter]
 }
 
 func refused(err error) *Waiter {
@@ -96,8 +98,8 @@ func refused(err error) *Waiter {
 	return w
 }
 
-// Acquire returns a grant or, if its Conn is nil, a waiter.
-func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Grant, *Waiter) {
+// enter returns a grant or, if its Conn is nil, a waiter.
+func (p *Pool) enter(ctx context.Context, t *route.Target, now time.Time) (Grant, *Waiter) {
 	p.mu.Lock()
 	defer p.unlock()
 	if p.closed {
@@ -118,7 +120,7 @@ func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Gra
 		return Grant{}, refused(ErrQueueFull)
 	}
 	w := &Waiter{Ready: make(chan struct{}), ctx: ctx, host: h, since: now}
-	h.queued.pushBack(&w.inHost, w)
+	h.queued.PushBack(&w.inHost, w)
 	p.dispatch(h, now)
 	return Grant{}, w
 }
@@ -157,19 +159,6 @@ func (p *Pool) Knows(addr route.Address) bool {
 	return p.hosts[addr] != nil
 }
 
-// Release ends a grant. If idleLimit is not zero, the connection stays idle
-// for no longer. Release returns the reason if the connection closed.
-func (p *Pool) Release(c *Conn, idleLimit time.Duration) Reason {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	if idleLimit != 0 {
-		c.idleLimit = idleLimit
-	}
-	p.release(c, now)
-	return c.reason
-}
-
 // CloseIdle closes idle connections, now and until the next request, and
 // cancels the dials that nobody waits for.
 func (p *Pool) CloseIdle() {
@@ -177,12 +166,12 @@ func (p *Pool) CloseIdle() {
 	p.mu.Lock()
 	defer p.unlock()
 	p.closingIdle = true
-	for c := range p.idle.all {
-		p.retire(c, ByClient)
+	for c := range p.idle.All {
+		p.retire(c, codec.ByClient)
 	}
 	for _, h := range p.hosts {
 		h.cancelOrphans(0)
-		for d := range h.dials.all {
+		for d := range h.dials.All {
 			if d.probe {
 				h.cancelDial(d)
 			}
@@ -199,14 +188,14 @@ func (p *Pool) Close() {
 	p.closed = true
 	for _, h := range p.hosts {
 		p.failWaiters(h, ErrClosed, now)
-		for d := range h.dials.all {
+		for d := range h.dials.All {
 			h.cancelDial(d)
 		}
 		if h.cancelLookup != nil {
 			h.cancelLookup()
 		}
-		for c := range h.conns.all {
-			p.retire(c, ByClient)
+		for c := range h.conns.All {
+			p.retire(c, codec.ByClient)
 			p.doom(c)
 		}
 		p.dispatch(h, now)
@@ -237,7 +226,7 @@ func (p *Pool) unlock() {
 		p.doomed = nil
 		p.mu.Unlock()
 		for _, c := range doomed {
-			if c.reason != Upgraded {
+			if c.reason != codec.Upgraded {
 				c.Codec.Close()
 			}
 			p.emit(Event{Kind: Closed, Address: c.host.target.Address, Conn: c, Duration: time.Since(c.opened), Reason: c.reason})

@@ -61,7 +61,7 @@ func (p *Pool) startPreconnect(ctx context.Context, t *route.Target, n int, ips 
 	for _, l := range h.lanes {
 		ready += l.open
 	}
-	for ready+h.dials.len < n && !p.atLimit(h) {
+	for ready+h.dials.Len() < n && !p.atLimit(h) {
 		fewest := h.nextLane()
 		for _, l := range h.lanes {
 			if !l.down && l.open+l.dials < fewest.open+fewest.dials {
@@ -73,10 +73,10 @@ func (p *Pool) startPreconnect(ctx context.Context, t *route.Target, n int, ips 
 		}
 		p.startDial(ctx, h, fewest, false, now)
 	}
-	for d := range h.dials.all {
+	for d := range h.dials.All {
 		if !d.probe && ready+len(dials) < n {
-			if d.pins++; d.inOrphans.item != nil {
-				h.orphans.remove(&d.inOrphans)
+			if d.pins++; d.inOrphans.Listed() {
+				h.orphans.Remove(&d.inOrphans)
 			}
 			dials = append(dials, d)
 		}

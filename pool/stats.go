@@ -3,24 +3,8 @@ package pool
 import (
 	"time"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/route"
-)
-
-// A Reason says why a connection left the pool.
-type Reason string
-
-// The root package documents these.
-const (
-	IdleTimeout  Reason = "idle_timeout"
-	IdleLimit    Reason = "idle_limit"
-	Lifetime     Reason = "lifetime"
-	ByServer     Reason = "server"
-	ByClient     Reason = "client"
-	Aborted      Reason = "aborted"
-	Broken       Reason = "broken"
-	Unresponsive Reason = "unresponsive"
-	Rebalanced   Reason = "rebalanced"
-	Upgraded     Reason = "upgraded" // the pool does not close such a connection
 )
 
 // An EventKind says what an Event reports.
@@ -39,7 +23,7 @@ type Event struct {
 	Address  route.Address
 	Conn     *Conn         // nil for a failed dial
 	Duration time.Duration // of the dial or, for Closed, of the connection
-	Reason   Reason
+	Reason   codec.CloseReason
 	Err      error
 }
 
@@ -53,12 +37,12 @@ type Counts struct {
 
 	Waits, Dials, DialFailures, Reuses, Retries, Leaks uint64
 	WaitTime                                           time.Duration
-	Closes                                             map[Reason]uint64
+	Closes                                             map[codec.CloseReason]uint64
 }
 
-func (c *Counts) countClose(why Reason, n uint64) {
+func (c *Counts) countClose(why codec.CloseReason, n uint64) {
 	if c.Closes == nil {
-		c.Closes = map[Reason]uint64{}
+		c.Closes = map[codec.CloseReason]uint64{}
 	}
 	c.Closes[why] += n
 }
@@ -80,11 +64,11 @@ func (c *Counts) add(other *Counts) {
 // addHost adds h's counters and gauges.
 func (c *Counts) addHost(h *host) {
 	c.add(&h.counts)
-	c.Dialing += h.dials.len
+	c.Dialing += h.dials.Len()
 	c.Waiting += h.waiting()
-	for conn := range h.conns.all {
+	for conn := range h.conns.All {
 		byState := &c.HTTP1
-		if conn.Link.HTTP2 {
+		if conn.Codec.Info().Multiplexed {
 			byState = &c.HTTP2
 		}
 		switch c.Streams += conn.streams; {

@@ -5,6 +5,8 @@
 package h1
 
 import (
+	"context"
+	"crypto/tls"
 	"io"
 	"math"
 	"runtime"
@@ -25,6 +27,7 @@ type Config struct {
 // Conn is an HTTP/1 connection. It carries one exchange at a time.
 type Conn struct {
 	wire   *socket.Wire
+	info   *codec.Info
 	config *Config
 
 	// usesLeft is how many more requests the server's Keep-Alive header allows.
@@ -37,12 +40,16 @@ type Conn struct {
 }
 
 // NewConn returns a codec for wire.
-func NewConn(wire *socket.Wire, config *Config) *Conn {
-	return &Conn{wire: wire, config: config, usesLeft: math.MaxInt}
+func NewConn(wire *socket.Wire, state *tls.ConnectionState, config *Config) *Conn {
+	info := &codec.Info{Protocol: "HTTP/1.1", TLS: state, NetConn: wire.Public()}
+	return &Conn{wire: wire, info: info, config: config, usesLeft: math.MaxInt}
 }
 
+// Info implements [codec.Conn].
+func (c *Conn) Info() *codec.Info { return c.info }
+
 // Open implements [codec.Conn].
-func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
+func (c *Conn) Open(_ context.Context, req *codec.Request) (codec.Stream, bool, error) {
 	c.mu.Lock()
 	c.busy = true
 	err := c.err

@@ -3,6 +3,7 @@ package h1_test
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"encoding/json"
 	"flag"
 	"io"
@@ -44,7 +45,7 @@ const maxHead = 1 << 20
 // the smallest there is, so that short inputs cross its end.
 func open(t *testing.T, req *codec.Request, in io.Reader) (s codec.Stream, uploading bool, conn *cannedConn) {
 	conn = &cannedConn{in: in}
-	s, uploading, err := h1.NewConn(socket.NewWire(conn), &h1.Config{ReadBufferSize: 512, MaxHeadBytes: maxHead}).Open(req)
+	s, uploading, err := h1.NewConn(socket.NewWire(conn), nil, &h1.Config{ReadBufferSize: 512, MaxHeadBytes: maxHead}).Open(context.Background(), req)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -124,7 +125,7 @@ func parseWithSluice(t *testing.T, req *http.Request, in io.Reader, read func(co
 	p := describe(resp, body, err)
 	if err == nil {
 		outcome := s.Finish()
-		p.reusable = !outcome.Closing && !outcome.Broken
+		p.reusable = outcome.Retire == ""
 	}
 	return p
 }

@@ -1,6 +1,7 @@
 package h1
 
 import (
+	"errors"
 	"io"
 	"net/http"
 	"net/http/httptrace"
@@ -26,6 +27,7 @@ func newStream(c *Conn, req *codec.Request) (s *stream, uploading bool) {
 	s = streams.Get().(*stream)
 	s.conn, s.isHead, s.isConnect = c, req.Method == http.MethodHead, req.Method == http.MethodConnect
 	s.chunkedOut = req.Chunked || req.Length < 0 && !s.isConnect && !req.Identity
+	s.watcher = req.Watcher
 	s.tunnels = s.isConnect && req.HasBody
 	// Without a length or chunks, only closing can end the body.
 	s.outcome.Closing = req.Close || req.Length < 0 && !s.chunkedOut
@@ -158,7 +160,14 @@ func (s *stream) WriteBody(p []byte) error { return s.writePiece(p, false, nil) 
 
 // WriteLast implements [codec.Stream]. Only a chunked body can have trailers.
 func (s *stream) WriteLast(p []byte, trailer []codec.Field) error {
+	defer s.requestSent()
 	return s.writePiece(p, true, trailer)
+}
+
+func (s *stream) requestSent() {
+	if s.watcher != nil {
+		s.watcher.RequestSent()
+	}
 }
 
 func (s *stream) writePiece(p []byte, last bool, trailer []codec.Field) error {
@@ -182,17 +191,16 @@ func (s *stream) writePiece(p []byte, last bool, trailer []codec.Field) error {
 	return s.write(w.b)
 }
 
-// SendFile sends the next n bytes of f without copying them, if the
-// connection can. If it cannot, handled is false and nothing has been read.
-func (s *stream) SendFile(f *os.File, n int64) (sent int64, handled bool, err error) {
+// SendFile implements [codec.Stream].
+func (s *stream) SendFile(f *os.File, n int64) (sent int64, err error) {
 	direct, ok := s.conn.wire.Public().(io.ReaderFrom)
 	if !ok || s.chunkedOut {
-		return 0, false, nil
+		return 0, errors.ErrUnsupported
 	}
 	s.writing.Store(true)
 	defer s.writing.Store(false)
 	if sent, err = direct.ReadFrom(io.LimitReader(f, n)); err != nil {
 		s.failWrite(err)
 	}
-	return sent, true, err
+	return sent, err
 }

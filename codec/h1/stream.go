@@ -22,6 +22,7 @@ type stream struct {
 	out        *buffer.Buffer // the head and any payload, until they are sent
 	inline     bool           // out is the whole request, and is not yet sent
 	chunkedOut bool
+	watcher    codec.SendWatcher
 	wrote      atomic.Bool
 	writing    atomic.Bool // a piece of the body is being written
 	writeErr   atomic.Pointer[error]
@@ -32,7 +33,7 @@ type stream struct {
 	isConnect   bool
 	tunnels     bool // a CONNECT whose body is the tunnel's outgoing half
 	framing     framing
-	outcome     codec.Outcome
+	outcome     outcome
 	in          *buffer.Buffer // unread bytes are in.B[start:]
 	start       int
 	remaining   int64 // body bytes due before the end or the next chunk
@@ -49,6 +50,7 @@ var streams = sync.Pool{New: func() any { return new(stream) }}
 // OnQuiet sends an inline request from inside the first read of its response.
 func (s *stream) OnQuiet() bool {
 	s.inline = false
+	defer s.requestSent()
 	// After a failed write the server may still have answered, unless it saw
 	// nothing of the request.
 	return s.writeHead(nil) == nil || s.wrote.Load()
@@ -109,16 +111,28 @@ func (s *stream) fill() error {
 
 // Finish implements [codec.Stream].
 func (s *stream) Finish() codec.Outcome {
-	outcome := s.outcome
-	if s.writeErr.Load() != nil {
-		outcome.Broken = true
+	switch {
+	case s.outcome.Closing:
+		return codec.Outcome{Retire: codec.ByServer}
+	case s.outcome.Broken || s.writeErr.Load() != nil:
+		return codec.Outcome{Retire: codec.Broken}
 	}
-	if !outcome.Broken && !outcome.Closing {
-		s.conn.rest()
-		*s = stream{}
-		streams.Put(s)
-	}
+	outcome := codec.Outcome{IdleLimit: s.outcome.IdleLimit}
+	s.conn.rest()
+	*s = stream{}
+	streams.Put(s)
 	return outcome
+}
+
+// AwaitClose implements [codec.Stream].
+func (s *stream) AwaitClose() {}
+
+// Uptake implements [codec.Stream].
+func (s *stream) Uptake() int64 { return 0 }
+
+type outcome struct {
+	Closing, Broken bool
+	IdleLimit       time.Duration
 }
 
 // Abort implements [codec.Stream].
@@ -128,7 +142,7 @@ func (s *stream) Abort(error) { s.conn.wire.Abort() }
 func (s *stream) Progress() codec.Progress {
 	switch {
 	case s.answered.Load():
-		return codec.Answered
+		return codec.Reached
 	case s.wrote.Load():
 		return codec.Unanswered
 	}

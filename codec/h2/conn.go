@@ -6,6 +6,7 @@
 package h2
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -53,28 +54,12 @@ type Config struct {
 	MayLeaveRefuser func() bool
 }
 
-// An Owner is told what a connection can take. Its methods are called with no
-// lock held, from any goroutine; Stop may be called more than once.
-type Owner interface {
-	SetStreamLimit(n int)
-	Stop(why StopReason)
-}
-
-// A StopReason says why a connection takes no new streams.
-type StopReason uint8
-
-const (
-	running      StopReason = iota
-	PeerClosing             // GOAWAY, EOF, refusals, or no stream IDs left
-	Broken                  // an I/O or protocol error
-	Unresponsive            // a ping went unanswered
-)
-
 // Conn is an HTTP/2 connection.
 type Conn struct {
 	wire   *socket.Wire
 	config *Config
-	owner  Owner
+	info   *codec.Info
+	owner  codec.Owner
 	born   time.Time // the other times are offsets from it
 
 	signsOfLife atomic.Uint64 // reads that returned data, and blocked writes that ended
@@ -86,7 +71,7 @@ type Conn struct {
 	streams  map[uint32]*stream // those open in at least one direction
 	held     int                // streams that their callers have not yet finished or aborted
 	nextID   uint32
-	stopped  StopReason
+	stopped  codec.CloseReason
 	goAway   *goAway
 	err      error // set once the connection has ended
 	writeErr error
@@ -124,9 +109,10 @@ func (g *goAway) String() string {
 
 // NewConn sends the connection preface and starts the connection's
 // goroutines. It does not wait for the server's settings.
-func NewConn(wire *socket.Wire, config *Config, owner Owner) (*Conn, error) {
+func NewConn(wire *socket.Wire, state *tls.ConnectionState, config *Config, owner codec.Owner) (*Conn, error) {
 	c := &Conn{
 		wire: wire, config: config, owner: owner, born: time.Now(),
+		info:       &codec.Info{Protocol: "HTTP/2.0", Multiplexed: true, TLS: state, NetConn: wire.Public()},
 		writerDone: make(chan struct{}),
 		streams:    map[uint32]*stream{}, nextID: 1,
 		peerStreamLimit: MaxStreams, peerFrameSize: initialFrameSize, peerHeadLimit: math.MaxUint32,
@@ -173,6 +159,9 @@ func alertOr(wire *socket.Wire, writeErr error) error {
 
 // clock returns the connection's age.
 func (c *Conn) clock() time.Duration { return time.Since(c.born) }
+
+// Info implements [codec.Conn].
+func (c *Conn) Info() *codec.Info { return c.info }
 
 // Alive implements [codec.Conn]. The owner is told of a dead connection unasked.
 func (c *Conn) Alive() bool { return true }
@@ -224,20 +213,20 @@ func (c *Conn) fail(err error) {
 	// Queued requests are about to be reported as unsent.
 	c.out.Free()
 	c.out = nil
-	why, kind := Broken, "read_frame_other"
+	why, kind := codec.Broken, "read_frame_other"
 	fault, isFault := err.(connError)
 	switch {
 	case isFault:
 		c.framer.WriteGoAway(0, fault.code, nil)
 		kind = "read_frame_conn_error_" + fault.code.String()
 	case err == codec.ErrConnectionLost:
-		why, kind = Unresponsive, "conn_close_lost_ping"
+		why, kind = codec.Unresponsive, "conn_close_lost_ping"
 	case c.goAway != nil:
 		err, kind = fmt.Errorf("%w; %v", codec.ErrGoAwayClosed, c.goAway), "read_frame_eof"
 	case c.writeErr != nil && (err == io.EOF || errors.Is(err, net.ErrClosed)):
 		err = c.writeErr
 	case err == io.EOF:
-		why, err, kind = PeerClosing, io.ErrUnexpectedEOF, "read_frame_eof"
+		why, err, kind = codec.ByServer, io.ErrUnexpectedEOF, "read_frame_eof"
 	}
 	c.stopLocked(why)
 	why = c.stopped
@@ -246,7 +235,7 @@ func (c *Conn) fail(err error) {
 	if !isFault {
 		c.wire.Abort()
 	}
-	c.owner.Stop(why)
+	c.owner.Retire(why)
 	c.countError(kind)
 	c.awaitWriter()
 }
@@ -261,8 +250,8 @@ func (c *Conn) endLocked(err error) {
 	c.hasOutput.Signal()
 }
 
-func (c *Conn) stopLocked(why StopReason) {
-	if c.stopped == running {
+func (c *Conn) stopLocked(why codec.CloseReason) {
+	if c.stopped == "" {
 		c.stopped = why
 	}
 }
@@ -272,8 +261,8 @@ func (c *Conn) stopLocked(why StopReason) {
 func (c *Conn) unlockAndReport() {
 	why := c.stopped
 	c.mu.Unlock()
-	if why != running {
-		c.owner.Stop(why)
+	if why != "" {
+		c.owner.Retire(why)
 	}
 }
 

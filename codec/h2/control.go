@@ -62,7 +62,7 @@ func (r *reader) onSettings(f *http2.SettingsFrame) error {
 		return c.setPeerWindowLocked(window)
 	})
 	if err == nil && streamLimit >= 0 {
-		c.owner.SetStreamLimit(streamLimit)
+		c.owner.SetStreamLimit(streamLimit, 0)
 	}
 	return err
 }
@@ -119,13 +119,13 @@ func (c *Conn) onResetLocked(f *http2.RSTStreamFrame) error {
 		return err
 	}
 	// A refusal proves nothing once the server has begun to answer.
-	if f.ErrCode == http2.ErrCodeRefusedStream && s.progress != codec.Answered {
+	if f.ErrCode == http2.ErrCodeRefusedStream && s.progress != codec.Reached {
 		s.progress = codec.Refused
 		if c.refusals++; c.refusals >= maxRefusals && (c.config.MayLeaveRefuser == nil || c.config.MayLeaveRefuser()) {
-			c.stopLocked(PeerClosing)
+			c.stopLocked(codec.ByServer)
 		}
 	} else {
-		s.progress = codec.Answered
+		s.progress = codec.Reached
 	}
 	s.closeLocked(http2.StreamError{StreamID: s.id, Code: f.ErrCode, Cause: codec.ErrFromPeer})
 	c.flood = floodMeter{}
@@ -135,16 +135,16 @@ func (c *Conn) onResetLocked(f *http2.RSTStreamFrame) error {
 func (c *Conn) onGoAwayLocked(f *http2.GoAwayFrame) error {
 	debug := f.DebugData()
 	c.goAway = &goAway{lastID: f.LastStreamID, code: f.ErrCode, debug: string(debug[:min(len(debug), 256)])}
-	c.stopLocked(PeerClosing)
+	c.stopLocked(codec.ByServer)
 	refusal := c.goAway.refusal()
 	for id, s := range c.streams {
 		if id <= f.LastStreamID {
 			continue
 		}
-		if s.progress != codec.Answered {
+		if s.progress != codec.Reached {
 			s.progress = refusal.Progress
 		}
-		s.closeLocked(refusal.error)
+		s.closeLocked(refusal.Err)
 	}
 	return nil
 }

@@ -2,6 +2,7 @@ package h2
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"net"
 	"net/http"
@@ -36,8 +37,8 @@ func (c *gatedConn) Close() error                { return nil }
 
 type idleOwner struct{}
 
-func (idleOwner) SetStreamLimit(int) {}
-func (idleOwner) Stop(StopReason)    {}
+func (idleOwner) SetStreamLimit(int, int)  {}
+func (idleOwner) Retire(codec.CloseReason) {}
 
 // shortFrame is a frame in the form that expand takes: one byte each for type,
 // flags, stream and length, so that most mutations still give frames.
@@ -126,7 +127,7 @@ func FuzzReadLoop(f *testing.F) {
 func playToConn(t *testing.T, wire []byte, readSize int) {
 	server := &gatedConn{gate: make(chan struct{}), in: bytes.NewReader(wire), readSize: readSize}
 	// The windows are small, so that short inputs can use them up.
-	c, err := NewConn(socket.NewWire(server), &Config{
+	c, err := NewConn(socket.NewWire(server), nil, &Config{
 		MaxHeadBytes: 1000, DecoderTableSize: initialTableSize, EncoderTableSize: initialTableSize,
 		MaxReadFrameSize: initialFrameSize, StreamWindow: 200, PingTimeout: time.Minute,
 	}, idleOwner{})
@@ -138,7 +139,7 @@ func playToConn(t *testing.T, wire []byte, readSize int) {
 	for i, method := range []string{http.MethodGet, http.MethodHead, http.MethodPost, http.MethodGet} {
 		post := method == http.MethodPost
 		req := &codec.Request{Method: method, Scheme: "https", Authority: "example.test", Path: "/", HasBody: post}
-		s, _, err := c.Open(req)
+		s, _, err := c.Open(context.Background(), req)
 		if err != nil {
 			t.Fatal(err)
 		}

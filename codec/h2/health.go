@@ -121,7 +121,7 @@ func (c *Conn) checkPing() {
 		c.fail(codec.ErrConnectionLost)
 		return
 	case waited >= c.suspectAfterLocked():
-		c.stopLocked(Unresponsive)
+		c.stopLocked(codec.Unresponsive)
 		c.health.answer.Reset(c.config.PingTimeout - waited)
 	}
 	c.unlockAndReport()

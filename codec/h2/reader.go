@@ -266,7 +266,7 @@ func (c *Conn) blame(id uint32, err error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s := c.streams[id]; s != nil {
-		s.progress = codec.Answered
+		s.progress = codec.Reached
 	}
 	return err
 }
@@ -312,7 +312,7 @@ func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 	case err == nil:
 		err = s.gotHeadLocked(h, frame.Flags.Has(http2.FlagHeadersEndStream))
 	}
-	if s.progress = codec.Answered; err != nil {
+	if s.progress = codec.Reached; err != nil {
 		s.rejectLocked(http2.ErrCodeProtocol, err)
 	}
 	c.flood, c.health.pings, c.refusals = floodMeter{}, 0, 0

@@ -1,11 +1,13 @@
 package h2
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
 	"net/http"
 	"net/textproto"
+	"os"
 	"strconv"
 	"strings"
 
@@ -21,29 +23,25 @@ type pair struct{ name, value string }
 // fieldOverhead is what HPACK adds to a field's size (RFC 7541, section 4.1).
 const fieldOverhead = 32
 
-// A RequestError is a fault of the request, which no other connection would take either.
-type RequestError struct{ error }
-
-func (e RequestError) Unwrap() error { return e.error }
-
 var (
-	errHeadOverLimit = RequestError{errors.New("http2: request header list larger than the server's advertised limit")}
+	errHeadOverLimit = codec.RequestError{Err: errors.New("http2: request header list larger than the server's advertised limit")}
 	errNoStreamIDs   = errors.New("http2: connection has used all its stream IDs")
 	errNotReading    = errors.New("http2: server has stopped reading requests")
 	// The owner learns of a new limit a moment after it takes effect.
-	errStreamLimit = RefusedError{errors.New("http2: server allows no more streams"), codec.Refused}
+	errStreamLimit = codec.Refusal{Err: errors.New("http2: server allows no more streams"), Progress: codec.Refused}
 )
 
 // Open implements [codec.Conn].
-func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
+func (c *Conn) Open(_ context.Context, req *codec.Request) (codec.Stream, bool, error) {
 	var space [32]pair
 	fields, err := appendRequest(space[:0], req)
 	if err != nil {
-		return nil, false, RequestError{err}
+		return nil, false, codec.RequestError{Err: err}
 	}
 	s := streams.Get().(*stream)
 	s.conn, s.isHead, s.progress, s.opened = c, req.Method == http.MethodHead, codec.Unanswered, c.clock()
 	s.changed.L = &c.mu
+	s.watcher = req.Watcher
 	if req.Trace != nil {
 		s.firstByte = req.Trace.GotFirstResponseByte
 	}
@@ -60,7 +58,9 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 	c.nextID += 2
 	c.streams[s.id] = s
 	c.held++
-	s.sentEnd = !req.HasBody
+	if !req.HasBody {
+		s.endSendingLocked()
+	}
 	c.writeBlockLocked(s.id, fields, s.sentEnd)
 	if n := len(req.Payload); n > 0 && req.Trailers == "" && n <= min(maxChunkSize, s.roomLocked()) {
 		s.writeDataLocked(req.Payload, true)
@@ -77,14 +77,8 @@ func (c *Conn) Open(req *codec.Request) (codec.Stream, bool, error) {
 	return s, uploading, nil
 }
 
-// A RefusedError says that a connection did not take a request.
-type RefusedError struct {
-	error
-	Progress codec.Progress
-}
-
-func (g *goAway) refusal() RefusedError {
-	err := RefusedError{fmt.Errorf("http2: server sent GOAWAY before it processed the request; %v", g), codec.Refused}
+func (g *goAway) refusal() codec.Refusal {
+	err := codec.Refusal{Err: fmt.Errorf("http2: server sent GOAWAY before it processed the request; %v", g), Progress: codec.Refused}
 	if g.code == http2.ErrCodeNo && g.lastID > 0 {
 		err.Progress = codec.TurnedOver
 	}
@@ -100,10 +94,10 @@ func (c *Conn) admitLocked(fields []pair) error {
 	case c.err != nil:
 		return c.err
 	case c.nextID > math.MaxInt32:
-		c.stopLocked(PeerClosing)
+		c.stopLocked(codec.ByServer)
 		return errNoStreamIDs
 	case c.queuedLocked() > maxQueued:
-		c.stopLocked(Unresponsive)
+		c.stopLocked(codec.Unresponsive)
 		return errNotReading
 	case len(c.streams) >= c.peerStreamLimit:
 		return errStreamLimit
@@ -220,6 +214,9 @@ func (s *stream) writeDataLocked(data []byte, endStream bool) {
 }
 
 func (s *stream) endSendingLocked() {
+	if s.watcher != nil {
+		go s.watcher.RequestSent()
+	}
 	if s.sentEnd = true; s.gotEnd {
 		s.closeLocked(nil)
 	}
@@ -269,3 +266,9 @@ func (s *stream) write(p []byte, endStream bool) error {
 	}
 	return nil
 }
+
+// SendFile implements [codec.Stream].
+func (s *stream) SendFile(*os.File, int64) (int64, error) { return 0, errors.ErrUnsupported }
+
+// Uptake implements [codec.Stream].
+func (s *stream) Uptake() int64 { return 0 }

@@ -50,7 +50,7 @@ func buildHead(fields []field) (h head, err error) {
 
 // rejectLocked resets a stream on which the server broke the rules.
 func (s *stream) rejectLocked(code http2.ErrCode, why error) {
-	s.progress = codec.Answered
+	s.progress = codec.Reached
 	s.resetLocked(code, http2.StreamError{StreamID: s.id, Code: code, Cause: why})
 }
 

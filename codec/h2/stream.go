@@ -22,6 +22,7 @@ type stream struct {
 	id        uint32
 	isHead    bool
 	firstByte func()
+	watcher   codec.SendWatcher
 	opened    time.Duration
 	batch     uint64 // the batch that holds its HEADERS
 
@@ -277,7 +278,10 @@ func (s *stream) Skip() codec.Rest {
 	return codec.RestAbandon
 }
 
-// AwaitClose waits until the stream is closed in both directions.
+// Upgrade implements [codec.Stream]. HTTP/2 has no 101 response.
+func (s *stream) Upgrade() io.ReadWriteCloser { return nil }
+
+// AwaitClose implements [codec.Stream].
 func (s *stream) AwaitClose() {
 	s.conn.mu.Lock()
 	defer s.conn.mu.Unlock()

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
 	"github.com/sluice/sluice/codec/socket"
 )
@@ -133,7 +134,7 @@ func (c *Conn) writeFailed(sent int, err error) {
 		c.batchesTaken--
 	}
 	c.writeErr = err
-	c.stopLocked(Broken)
+	c.stopLocked(codec.Broken)
 	c.health.linger = time.AfterFunc(lingerTime, func() { c.fail(err) })
 	c.canUpload.Broadcast()
 }

@@ -1,4 +1,4 @@
-package allocation
+package pool
 
 import (
 	"context"
@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
 )
 
@@ -21,30 +20,30 @@ const (
 
 // A coalescer lends HTTP/2 connections to other hosts (RFC 9113, section 9.1.1).
 type coalescer struct {
-	engine *Engine
+	pool *Pool
 
 	mu       sync.Mutex
-	byRoute  map[netip.AddrPort][]*pool.Conn
-	lenders  map[route.Address]*pool.Conn
-	guests   map[*pool.Conn][]route.Address // of each connection in byRoute
-	excluded map[route.Address]bool         // after a 421
+	byRoute  map[netip.AddrPort][]*Conn
+	lenders  map[route.Address]*Conn
+	guests   map[*Conn][]route.Address // of each connection in byRoute
+	excluded map[route.Address]bool    // after a 421
 }
 
-func newCoalescer(e *Engine) *coalescer {
+func newCoalescer(p *Pool) *coalescer {
 	return &coalescer{
-		engine:  e,
-		byRoute: map[netip.AddrPort][]*pool.Conn{}, lenders: map[route.Address]*pool.Conn{},
-		guests: map[*pool.Conn][]route.Address{}, excluded: map[route.Address]bool{},
+		pool:    p,
+		byRoute: map[netip.AddrPort][]*Conn{}, lenders: map[route.Address]*Conn{},
+		guests: map[*Conn][]route.Address{}, excluded: map[route.Address]bool{},
 	}
 }
 
 func coalescible(addr route.Address) bool { return addr.TLS && addr.Proxy == "" && !addr.HTTP1Only }
 
 // observing returns a pool hook that keeps the index and then calls next, if any.
-func (co *coalescer) observing(next func(pool.Event)) func(pool.Event) {
-	return func(e pool.Event) {
+func (co *coalescer) observing(next func(Event)) func(Event) {
+	return func(e Event) {
 		if c := e.Conn; c != nil && c.Link.HTTP2 && c.Link.Route.IsValid() && coalescible(e.Address) && len(c.Link.TLS.VerifiedChains) > 0 {
-			co.index(c, e.Kind == pool.Opened)
+			co.index(c, e.Kind == Opened)
 		}
 		if next != nil {
 			next(e)
@@ -52,7 +51,7 @@ func (co *coalescer) observing(next func(pool.Event)) func(pool.Event) {
 	}
 }
 
-func (co *coalescer) index(c *pool.Conn, opened bool) {
+func (co *coalescer) index(c *Conn, opened bool) {
 	co.mu.Lock()
 	defer co.mu.Unlock()
 	at := c.Link.Route
@@ -60,7 +59,7 @@ func (co *coalescer) index(c *pool.Conn, opened bool) {
 		co.byRoute[at], co.guests[c] = append(co.byRoute[at], c), nil
 		return
 	}
-	if co.byRoute[at] = slices.DeleteFunc(co.byRoute[at], func(other *pool.Conn) bool { return other == c }); len(co.byRoute[at]) == 0 {
+	if co.byRoute[at] = slices.DeleteFunc(co.byRoute[at], func(other *Conn) bool { return other == c }); len(co.byRoute[at]) == 0 {
 		delete(co.byRoute, at)
 	}
 	for _, guest := range co.guests[c] {
@@ -86,8 +85,8 @@ func (co *coalescer) exclude(addr route.Address) {
 
 // join returns a grant on another host's connection, if one will do. It leaves
 // the result of any look-up in t.
-func (co *coalescer) join(c *Call, t *route.Target, now time.Time) (grant pool.Grant, err error) {
-	p, config := co.engine.Pool, &co.engine.config
+func (co *coalescer) join(ctx context.Context, t *route.Target, now time.Time) (grant Grant, err error) {
+	p, config := co.pool, &co.pool.config
 	if !coalescible(t.Address) || !config.Dialer.Resolves(t) {
 		return grant, nil
 	}
@@ -105,7 +104,7 @@ func (co *coalescer) join(c *Call, t *route.Target, now time.Time) (grant pool.G
 	if p.Knows(t.Address) {
 		return grant, nil
 	}
-	if t.IPs, err = c.lookup(t); err != nil || config.Balance && len(t.IPs) > 1 {
+	if t.IPs, _, err = config.Dialer.Lookup(ctx, *t); err != nil || config.Lookup != nil && len(t.IPs) > 1 {
 		return grant, err
 	}
 	for _, conn := range co.candidates(t) {
@@ -120,27 +119,7 @@ func (co *coalescer) join(c *Call, t *route.Target, now time.Time) (grant pool.G
 	return grant, nil
 }
 
-// lookup resolves t on the call's own time.
-func (c *Call) lookup(t *route.Target) ([]netip.Addr, error) {
-	ctx, cancel := context.WithCancel(c.ctx)
-	defer cancel()
-	aborted := c.whenAborted()
-	go func() {
-		select {
-		case <-aborted:
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
-	ips, _, err := c.engine.config.Dialer.Lookup(ctx, *t)
-	c.abortIfCancelled()
-	if cause := c.abortCause(); cause != nil {
-		return nil, cause
-	}
-	return ips, err
-}
-
-func (co *coalescer) candidates(t *route.Target) (conns []*pool.Conn) {
+func (co *coalescer) candidates(t *route.Target) (conns []*Conn) {
 	port, _ := strconv.ParseUint(t.Port, 10, 16) // the look-up has checked it
 	co.mu.Lock()
 	defer co.mu.Unlock()
@@ -150,7 +129,7 @@ func (co *coalescer) candidates(t *route.Target) (conns []*pool.Conn) {
 	return conns
 }
 
-func (co *coalescer) remember(guest route.Address, c *pool.Conn) {
+func (co *coalescer) remember(guest route.Address, c *Conn) {
 	co.mu.Lock()
 	defer co.mu.Unlock()
 	if guests, open := co.guests[c]; open && len(guests) < maxGuests && co.lenders[guest] != c {
