@@ -2,8 +2,11 @@ package main
 
 import (
 	"encoding/xml"
+	"errors"
+	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -34,10 +37,20 @@ func readFile(t *testing.T, dir, name string) []byte {
 	return data
 }
 
+// output runs the benchmark and returns what it printed.
+func output(t *testing.T, args ...string) string {
+	t.Helper()
+	var out strings.Builder
+	if err := run(t.Context(), args, &out); err != nil {
+		t.Fatalf("%v\n%s", err, &out)
+	}
+	return out.String()
+}
+
 // Every response is checked, so a run that ends well has exercised each peer
 // and each of nginx's locations.
 func TestShortRunWritesPageChartAndProfile(t *testing.T) {
-	names := []string{"h1/post", "h1/gzip-json", "h1/chunked", "h1/slow-backend", "h1/reverse-proxy", "tls/connect-proxy", "h2/post", "h2/go-server"}
+	names := []string{"h1/post", "h1/gzip-json", "h1/chunked", "h1/slow-backend", "h1/reverse-proxy", "tls/connect-proxy", "h2/post", "h2/go-server", "tls/open-2k"}
 	dir := pageIn(t, "above\n"+tableStart+"\nstale\n"+tableEnd+"\nbelow\n")
 	var out strings.Builder
 	err := run(t.Context(), []string{"-run", "allocs/h1|idle/h1|" + strings.Join(names, "|"), "-rounds", "1", "-duration", "200ms",
@@ -67,6 +80,30 @@ func TestShortRunWritesPageChartAndProfile(t *testing.T) {
 	}
 	if _, err := pprofile.ParseData(readFile(t, dir, "cpu")); err != nil {
 		t.Error(err)
+	}
+}
+
+func TestAgainstRunsTheOtherBuild(t *testing.T) {
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	args := []string{"-run", "h2/tiny", "-rounds", "2", "-duration", "10ms", "-against"}
+	if out := output(t, append(args, self)...); !regexp.MustCompile(`h2/tiny .* µs .* µs +\d+\.\d{3} `).MatchString(out) {
+		t.Errorf("want a ratio, got\n%s", out)
+	}
+	missing := filepath.Join(t.TempDir(), "missing")
+	if err := run(t.Context(), append(args, missing), io.Discard); !errors.Is(err, os.ErrNotExist) {
+		t.Errorf("got %v, want the other build to be missed", err)
+	}
+}
+
+// The ranks are those of the sign test's tables.
+func TestIntervalOfTheMedian(t *testing.T) {
+	for samples, want := range map[int]int{5: -1, 6: 0, 10: 1, 20: 5, 40: 13, 100: 39} {
+		if got := outsideInterval(samples); got != want {
+			t.Errorf("of %d samples %d are left out on each side, want %d", samples, got, want)
+		}
 	}
 }
 

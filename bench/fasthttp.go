@@ -15,7 +15,7 @@ func fasthttpRound(ctx context.Context, j *job) (load.Result, error) {
 	var opened atomic.Int64
 	client := &fasthttp.Client{
 		TLSConfig:       j.rig.cert.ClientConfig(),
-		MaxConnsPerHost: j.callers,
+		MaxConnsPerHost: nginxConnections,
 		Dial: func(addr string) (net.Conn, error) {
 			opened.Add(1)
 			return net.Dial("tcp", addr)

@@ -2,6 +2,7 @@
 // with nginx and a Go server on loopback. It runs on Linux.
 //
 //	go run . [-run REGEXP] [-peers LIST] [-rounds N] [-duration TIME] [-cpuprofile FILE] [-write DIR]
+//	go run . -against OTHER_BUILD -run REGEXP [-rounds N] [-duration TIME]
 package main
 
 import (
@@ -35,6 +36,7 @@ func main() {
 func runIfChild() {
 	load.Server.RunIfChild()
 	relayChild.RunIfChild()
+	roundChild.RunIfChild()
 }
 
 // options is the command line.
@@ -46,6 +48,7 @@ type options struct {
 	duration   time.Duration
 	cpuProfile string
 	writeDir   string
+	against    string
 }
 
 func (o *options) hasPeer(name string) bool {
@@ -61,7 +64,14 @@ func parseOptions(args []string) (*options, error) {
 	flags.DurationVar(&o.duration, "duration", 250*time.Millisecond, "measured time of one client in one round")
 	flags.StringVar(&o.cpuProfile, "cpuprofile", "", "write a CPU profile of sluice's rounds to `file`")
 	flags.StringVar(&o.writeDir, "write", "", "regenerate the table in `dir`/performance.md, and performance.svg")
+	flags.StringVar(&o.against, "against", "", "compare sluice with the one in another build of this `program`, in 40 rounds of 80ms by default")
 	flags.Parse(args)
+	if o.against != "" {
+		// Many short rounds tell builds apart better than a few long ones.
+		o.rounds = 40
+		o.duration = 80 * time.Millisecond
+		flags.Parse(args) // what the command line says still wins
+	}
 	if flags.NArg() > 0 {
 		return nil, fmt.Errorf("unexpected argument %q; choose workloads with -run", flags.Arg(0))
 	}
@@ -79,6 +89,9 @@ func parseOptions(args []string) (*options, error) {
 	}
 	if err := o.choose(*pattern); err != nil {
 		return nil, fmt.Errorf("-run: %w", err)
+	}
+	if o.against != "" && (len(o.workloads) == 0 || o.cpuProfile != "" || o.writeDir != "") {
+		return nil, errors.New("-against compares rows of CPU per request, without -cpuprofile or -write")
 	}
 	if o.cpuProfile != "" && !o.hasPeer(load.Sluice) {
 		return nil, errors.New("-cpuprofile needs sluice in -peers")
@@ -147,6 +160,9 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 
 	res := results{setup: r.describe()}
 	fmt.Fprintln(out, res.setup)
+	if o.against != "" {
+		return r.compareBuilds(ctx, out)
+	}
 	// The extras go first: goroutines left for reuse by a load would be
 	// missing from the memory that idle connections are seen to take.
 	for _, e := range o.extras {

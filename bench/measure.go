@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"runtime/debug"
 	"strings"
+	"time"
 
 	"github.com/sluice/sluice/internal/load"
 )
@@ -20,14 +21,6 @@ type job struct {
 
 // measure runs w through each chosen peer that it suits.
 func (r *rig) measure(ctx context.Context, w workload) ([]load.Summary, error) {
-	cores := r.cores[:1]
-	if w.twoCores {
-		cores = r.cores[:2]
-	}
-	if err := pin(cores); err != nil {
-		return nil, err
-	}
-	debug.FreeOSMemory() // or the runtime would return the last workload's during this one
 	j, err := r.prepare(w)
 	if err != nil {
 		return nil, err
@@ -54,7 +47,17 @@ func requireSuccess(result load.Result) error {
 	return nil
 }
 
+// prepare moves this process to the workload's cores, and builds its job.
 func (r *rig) prepare(w workload) (j *job, err error) {
+	cores := r.cores[:1]
+	if w.twoCores {
+		cores = r.cores[:2]
+	}
+	if err := pin(cores); err != nil {
+		return nil, err
+	}
+	debug.FreeOSMemory() // or the runtime would return the last workload's during this one
+
 	request := &load.Request{
 		Method: http.MethodGet, Header: w.headers.header(),
 		UniquePath: true, SendID: w.headers != noHeaders,
@@ -82,6 +85,12 @@ func (r *rig) prepare(w workload) (j *job, err error) {
 	plan := load.Plan{Callers: w.callers, Duration: r.duration}
 	if !w.huge() { // for those, the request that goes ahead is warm-up enough
 		plan.WarmupCalls, plan.Warmup = 3*max(w.callers, w.hosts), r.duration/4
+	}
+	if w.rate > 0 {
+		plan.Rate = float64(w.rate)
+		plan.NewAlarm = newAlarm
+		// A slow row runs longer, so that its rounds hold some garbage collections.
+		plan.Duration *= time.Duration(max(1, 4000/w.rate))
 	}
 	return &job{w, r, request, plan}, err
 }

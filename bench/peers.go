@@ -8,9 +8,10 @@ import (
 )
 
 const (
-	fasthttpName = "fasthttp"
-	socketName   = "bare socket"
-	h2loadName   = "h2load"
+	fasthttpName  = "fasthttp"
+	socketName    = "bare socket"
+	h2loadName    = "h2load"
+	generatorName = "generator alone"
 )
 
 // A peer is one of the clients that are compared.
@@ -22,13 +23,14 @@ type peer struct {
 }
 
 var peers = []peer{
-	// With one caller DefaultTransport is the baseline; huge bodies are too slow to measure twice.
-	{"default", load.Default, func(w workload) bool { return !w.huge() }, transportRound(load.Default)},
+	// DefaultTransport differs from the baseline only in its idle HTTP/1 connections.
+	{"default", load.Default, func(w workload) bool { return w.protocol != h2 && w.direct() && w.callers > 1 && w.rate == 0 }, transportRound(load.Default)},
 	{"baseline", load.Baseline, func(workload) bool { return true }, transportRound(load.Baseline)},
 	{"sluice", load.Sluice, func(workload) bool { return true }, transportRound(load.Sluice)},
 	{"fasthttp", fasthttpName, func(w workload) bool { return w.protocol != h2 && w.direct() }, fasthttpRound},
 	{"socket", socketName, func(w workload) bool { return w.protocol != h2 && w.simple() }, socketRound},
-	{"h2load", h2loadName, func(w workload) bool { return w.protocol == h2 && w.simple() }, h2loadRound},
+	{"h2load", h2loadName, func(w workload) bool { return w.protocol == h2 && w.simple() && w.rate == 0 }, h2loadRound},
+	{"generator", generatorName, func(w workload) bool { return w.rate > 0 }, generatorRound},
 }
 
 func peerKeys() string {

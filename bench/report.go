@@ -18,14 +18,20 @@ const (
 	tableEnd   = "<!-- /table -->"
 )
 
-// met reports whether sluice's gain, as printed, reaches the workload's goal.
-func (r row) met() bool { return math.Round(r.of(load.Sluice).Gain*100)/100 >= r.goal() }
+// reaches reports whether a ratio, as printed, is at least goal.
+func reaches(ratio, goal float64) bool { return math.Round(ratio*100)/100 >= goal }
+
+// overFasthttp returns fasthttp's CPU divided by sluice's, or zero if it did not run.
+func (r row) overFasthttp() float64 { return r.of(load.Sluice).GainOver(r.of(fasthttpName)) }
 
 // verdict names what sluice falls short in, if anything.
 func (r row) verdict() string {
 	var faults []string
-	if !r.met() {
+	if !reaches(r.of(load.Sluice).Gain, r.goal()) {
 		faults = append(faults, "missed")
+	}
+	if share := r.overFasthttp(); share > 0 && !reaches(share, r.ofFasthttp) {
+		faults = append(faults, fmt.Sprintf("under %v of fasthttp", r.ofFasthttp))
 	}
 	if r.of(load.Sluice).P99Micros > r.of(load.Baseline).P99Micros {
 		faults = append(faults, "higher p99")
@@ -37,9 +43,10 @@ func (r row) verdict() string {
 }
 
 func printVerdicts(out io.Writer, rows []row) {
-	fmt.Fprintf(out, "\nsluice's CPU per request, as times less than %s's\n", load.Baseline)
+	fmt.Fprintf(out, "\nsluice's CPU per request, as times less than %s's and than fasthttp's\n", load.Baseline)
 	for _, r := range rows {
-		fmt.Fprintf(out, "  %-24s %7s  target %-5s %s\n", r.name, load.FormatGain(r.of(load.Sluice).Gain), fmt.Sprint(r.goal(), "×"), r.verdict())
+		fmt.Fprintf(out, "  %-24s %7s %7s  target %-5s %s\n", r.name, load.FormatGain(r.of(load.Sluice).Gain), load.FormatGain(r.overFasthttp()),
+			fmt.Sprint(r.goal(), "×"), r.verdict())
 	}
 }
 

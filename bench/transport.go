@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"io"
 	"net"
 	"net/http"
@@ -27,7 +28,11 @@ func transportRound(name string) func(context.Context, *job) (load.Result, error
 
 func (j *job) settings() load.Settings {
 	s := load.Settings{TLS: j.rig.cert.ClientConfig(), DisableKeepAlives: j.newConns}
-	s.TLS.SessionTicketsDisabled = j.noResume
+	if j.resume {
+		s.TLS.ClientSessionCache = tls.NewLRUClientSessionCache(0)
+	} else {
+		s.TLS.SessionTicketsDisabled = true
+	}
 	switch j.via {
 	case connectProxy:
 		s.Proxy = &url.URL{Scheme: "http", Host: j.rig.relay.Proxy}

@@ -16,6 +16,7 @@ const (
 	kB    = 1000
 	mB    = 1000 * kB
 	small = 256 // bytes in a typical response
+	tiny  = 2
 
 	deadline = 30 * time.Second
 )
@@ -23,8 +24,11 @@ const (
 // workloads is the benchmark. Unless a line says otherwise, one core sends
 // GETs with API headers to nginx, through an http.Client with a deadline.
 var workloads = []workload{
-	{name: "h1/get", protocol: h1, callers: 64, reply: small, target: 2},
-	{name: "h1/post", protocol: h1, callers: 64, reply: small, upload: 512, target: 2},
+	{name: "h1/get", protocol: h1, callers: 64, reply: small, target: 2, ofFasthttp: 0.85},
+	{name: "h1/post", protocol: h1, callers: 64, reply: small, upload: 512, target: 2, ofFasthttp: 0.85},
+	{name: "h1/tiny", protocol: h1, callers: 64, reply: tiny, headers: noHeaders, target: 2, ofFasthttp: 0.85},
+	{name: "h1/open-2k", protocol: h1, callers: 64, reply: small, rate: 2000, twoCores: true, target: 1.6},
+	{name: "h1/open-10k", protocol: h1, callers: 64, reply: small, rate: 10000, twoCores: true, target: 1.6},
 	{name: "h1/client-timeout", protocol: h1, callers: 64, reply: small, via: clientTimeout, target: 1.35},
 	{name: "h1/1-caller", protocol: h1, callers: 1, reply: small, target: 1.35},
 	{name: "h1/gzip-json", protocol: h1, callers: 64, reply: 8 * kB, style: gzipped, target: 1.35},
@@ -49,16 +53,22 @@ var workloads = []workload{
 	{name: "h1/up-100MB", protocol: h1, callers: 1, reply: small, upload: 100 * mB, goServer: true},
 	{name: "h1/up-100MB-file", protocol: h1, callers: 1, reply: small, upload: 100 * mB, fromFile: true, goServer: true},
 
-	{name: "tls/get", protocol: h1s, callers: 64, reply: small, target: 1.8},
-	{name: "tls/post", protocol: h1s, callers: 64, reply: small, upload: 512, target: 1.8},
+	{name: "tls/get", protocol: h1s, callers: 64, reply: small, target: 2, ofFasthttp: 0.85},
+	{name: "tls/post", protocol: h1s, callers: 64, reply: small, upload: 512, target: 2, ofFasthttp: 0.85},
+	{name: "tls/tiny", protocol: h1s, callers: 64, reply: tiny, headers: noHeaders, target: 2, ofFasthttp: 0.85},
+	{name: "tls/open-2k", protocol: h1s, callers: 64, reply: small, rate: 2000, twoCores: true, target: 1.6},
+	{name: "tls/open-10k", protocol: h1s, callers: 64, reply: small, rate: 10000, twoCores: true, target: 1.6},
 	{name: "tls/connect-proxy", protocol: h1s, callers: 64, reply: small, via: connectProxy},
 	{name: "tls/new-conn", protocol: h1s, callers: 8, reply: small, newConns: true},
-	{name: "tls/new-conn-no-resume", protocol: h1s, callers: 8, reply: small, newConns: true, noResume: true},
+	{name: "tls/new-conn-resumed", protocol: h1s, callers: 8, reply: small, newConns: true, resume: true},
 	{name: "tls/down-100MB", protocol: h1s, callers: 1, reply: 100 * mB},
 	{name: "tls/up-1MB", protocol: h1s, callers: 4, reply: small, upload: mB, goServer: true},
 
 	{name: "h2/get", protocol: h2, callers: 100, reply: small, target: 2.5},
 	{name: "h2/post", protocol: h2, callers: 100, reply: small, upload: 512, target: 2.5},
+	{name: "h2/tiny", protocol: h2, callers: 100, reply: tiny, headers: noHeaders, target: 2.5},
+	{name: "h2/open-2k", protocol: h2, callers: 64, reply: small, rate: 2000, twoCores: true, target: 1.6},
+	{name: "h2/open-10k", protocol: h2, callers: 64, reply: small, rate: 10000, twoCores: true, target: 1.6},
 	{name: "h2/client-timeout", protocol: h2, callers: 100, reply: small, via: clientTimeout, target: 2},
 	{name: "h2/1-caller", protocol: h2, callers: 1, reply: small},
 	{name: "h2/1000-callers", protocol: h2, callers: 1000, reply: small},
@@ -77,17 +87,19 @@ var workloads = []workload{
 
 // A workload is one row of the table.
 type workload struct {
-	name   string
-	target float64 // times less CPU than the baseline; zero means 1
+	name       string
+	target     float64 // times less CPU than the baseline; zero means 1
+	ofFasthttp float64 // a second target: fasthttp's CPU divided by sluice's
 
 	protocol load.Protocol
 	callers  int
+	rate     int // arrivals a second, in an open loop; zero means a closed loop
 	hosts    int // distinct IPs, if more than one
 	twoCores bool
 	goServer bool
 	via      approach
 	newConns bool // one for each request
-	noResume bool // of TLS sessions, which sluice does by default and net/http does not
+	resume   bool // every client has a cache of TLS sessions
 
 	headers  headerSet
 	upload   int // bytes; makes the request a POST

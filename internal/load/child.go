@@ -1,11 +1,13 @@
 package load
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 )
 
 // roleVariable tells a copy of the program which Child it is.
@@ -16,6 +18,8 @@ const roleVariable = "SLUICE_LOAD_CHILD"
 // standard input closes, and so never outlives its parent.
 type Child[Config, Addresses any] struct {
 	Role string
+	// Program is the executable to start, if it is another build of this one.
+	Program string
 	// Listen starts the service and returns once it can be reached.
 	Listen func(Config) (Addresses, error)
 }
@@ -27,7 +31,7 @@ func (c Child[Config, Addresses]) Start(config Config, launcher ...string) (addr
 	if err != nil {
 		return addrs, nil, err
 	}
-	args := append(launcher[:len(launcher):len(launcher)], self)
+	args := append(slices.Clip(launcher), cmp.Or(c.Program, self))
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+c.Role), os.Stderr
 	stdin, err := cmd.StdinPipe()

@@ -110,14 +110,18 @@ func summarize(client string, rounds []Result) Summary {
 
 // GainOver returns how many times less CPU a request cost s than other, as the
 // median of the rounds' ratios. It is zero if no round measured both.
-func (s Summary) GainOver(other Summary) float64 {
+func (s Summary) GainOver(other Summary) float64 { return Median(s.GainsOver(other)) }
+
+// GainsOver returns, for each round that measured both, how many times less
+// CPU a request cost s than other.
+func (s Summary) GainsOver(other Summary) []float64 {
 	var ratios []float64
 	for i, theirs := range other.rounds {
 		if ours := s.rounds[i]; ours.Responses > 0 && theirs.Responses > 0 && ours.CPU > 0 {
 			ratios = append(ratios, cpuPerRequest(theirs)/cpuPerRequest(ours))
 		}
 	}
-	return Median(ratios)
+	return ratios
 }
 
 // Median returns the median of values, or zero if there are none.

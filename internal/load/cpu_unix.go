@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// processCPU returns the user and system time that this process has used.
-func processCPU() time.Duration {
+// ProcessCPU returns the user and system time that this process has used.
+func ProcessCPU() time.Duration {
 	var usage syscall.Rusage
 	if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
 		panic(err) // only for invalid arguments

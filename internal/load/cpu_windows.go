@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// processCPU returns the user and kernel time that this process has used.
-func processCPU() time.Duration {
+// ProcessCPU returns the user and kernel time that this process has used.
+func ProcessCPU() time.Duration {
 	self, _ := syscall.GetCurrentProcess() // a constant
 	var created, exited, kernel, user syscall.Filetime
 	if err := syscall.GetProcessTimes(self, &created, &exited, &kernel, &user); err != nil {

@@ -199,3 +199,45 @@ func TestEveryTransportAgainstTheServer(t *testing.T) {
 		}
 	}
 }
+
+// A timerAlarm is an Alarm on the clock of a synctest bubble.
+type timerAlarm struct{ rings, closed chan struct{} }
+
+func newTimerAlarm() (Alarm, error) { return timerAlarm{make(chan struct{}), make(chan struct{})}, nil }
+
+func (a timerAlarm) Set(d time.Duration) { time.AfterFunc(d, func() { a.rings <- struct{}{} }) }
+func (a timerAlarm) Close()              { close(a.closed) }
+
+func (a timerAlarm) Listen(ring func()) {
+	for {
+		select {
+		case <-a.rings:
+			ring()
+		case <-a.closed:
+			return
+		}
+	}
+}
+
+func TestOpenLoopDoesNotWaitForResponses(t *testing.T) {
+	for _, latency := range []time.Duration{time.Millisecond, 255 * time.Millisecond} {
+		synctest.Test(t, func(t *testing.T) {
+			plan := Plan{Callers: 2, Rate: 100, NewAlarm: newTimerAlarm, WarmupCalls: 6, Warmup: time.Second, Duration: time.Second}
+			result := Run(t.Context(), plan, fakeClient(func(uint64) (int, error) {
+				time.Sleep(latency)
+				return 200, nil
+			}))
+			if result.Responses != 100 || (result.P99-latency).Abs() > latency/100 {
+				t.Errorf("got %d responses with a p99 of %v, want 100 and %v", result.Responses, result.P99, latency)
+			}
+		})
+	}
+}
+
+func TestOpenLoopReportsAMissingAlarm(t *testing.T) {
+	plan := Plan{Callers: 1, Rate: 100, Duration: time.Hour, NewAlarm: func() (Alarm, error) { return nil, errors.New("no timer") }}
+	result := Run(t.Context(), plan, fakeClient(func(uint64) (int, error) { return 200, nil }))
+	if diff := cmp.Diff(map[string]int64{"no timer": 1}, result.Outcomes.Errors); diff != "" {
+		t.Error(diff)
+	}
+}

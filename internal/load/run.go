@@ -24,12 +24,16 @@ type Client struct {
 	Close func()
 }
 
-// A Plan says how hard and how long to load a client. Each caller sends its
-// next request when the previous one has ended.
+// A Plan says how hard and how long to load a client. Unless NewAlarm is set,
+// the loop is closed: each caller sends its next request when the previous one
+// has ended.
 type Plan struct {
 	Callers int
 	// Rate limits the requests a second of all callers together. Zero means no limit.
 	Rate float64
+	// NewAlarm, if set, makes the loop open: requests start evenly at Rate,
+	// however many are still running. Callers only open the connections.
+	NewAlarm func() (Alarm, error)
 	// The warm-up is WarmupCalls requests, in which connections open, and
 	// then Warmup, in which spare dials finish and the client settles.
 	WarmupCalls int
@@ -53,11 +57,7 @@ func Run(ctx context.Context, plan Plan, client Client) Result {
 		r.interval = time.Duration(float64(time.Second) / plan.Rate)
 		r.nextSlot = r.interval
 	}
-	defer context.AfterFunc(ctx, func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.finish()
-	})()
+	defer context.AfterFunc(ctx, r.stop)()
 
 	// One request goes ahead, so that the rest find an HTTP/2 connection
 	// rather than each dialling their own.
@@ -65,13 +65,15 @@ func Run(ctx context.Context, plan Plan, client Client) Result {
 	r.tally.record(first(r.seq.Add(1)))
 	r.advance()
 
-	var callers sync.WaitGroup
-	callers.Go(func() { r.work(first) })
+	calls := []Call{first}
 	for range plan.Callers - 1 {
-		call := client.NewCall()
-		callers.Go(func() { r.work(call) })
+		calls = append(calls, client.NewCall())
 	}
-	callers.Wait()
+	if plan.NewAlarm != nil {
+		r.runOpenLoop(calls, client.NewCall)
+	} else {
+		r.runClosedLoop(calls)
+	}
 	<-r.done
 
 	return Result{
@@ -125,13 +127,21 @@ type meters struct {
 func (r *run) readMeters() meters {
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
-	return meters{r.now(), processCPU(), m.Mallocs}
+	return meters{r.now(), ProcessCPU(), m.Mallocs}
 }
 
 // now reads only the monotonic clock, at half the cost of time.Now.
 func (r *run) now() time.Duration { return time.Since(r.epoch) }
 
-// work is one caller's loop.
+func (r *run) runClosedLoop(calls []Call) {
+	var callers sync.WaitGroup
+	for _, call := range calls {
+		callers.Go(func() { r.work(call) })
+	}
+	callers.Wait()
+}
+
+// work is one caller's closed loop.
 func (r *run) work(call Call) {
 	for now := r.now(); r.stage.Load() != finished; {
 		if r.interval > 0 {
@@ -140,18 +150,24 @@ func (r *run) work(call Call) {
 			}
 			now = r.now()
 		}
-		status, err := call(r.seq.Add(1))
-		sent := now
-		now = r.now()
-		r.tally.record(status, err)
-		if err == nil && r.stage.Load() == measuring {
-			r.latency.add(now - sent)
-		}
+		now = r.request(call, now)
 		if int64(now) >= r.stageEnd.Load() {
 			r.advance()
 			now = r.now()
 		}
 	}
+}
+
+// request makes and records a request whose latency counts from start, and
+// returns when it ended.
+func (r *run) request(call Call, start time.Duration) (end time.Duration) {
+	status, err := call(r.seq.Add(1))
+	end = r.now()
+	r.tally.record(status, err)
+	if err == nil && r.stage.Load() == measuring {
+		r.latency.add(end - start)
+	}
+	return end
 }
 
 // advance leaves each stage that is over.
@@ -176,6 +192,13 @@ func (r *run) advance() {
 		r.start = r.readMeters()
 		enter(measuring, r.Duration)
 	}
+}
+
+// stop ends the run early.
+func (r *run) stop() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.finish()
 }
 
 // finish ends the run. The caller holds mu.
