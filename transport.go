@@ -194,7 +194,7 @@ func (t *Transport) CancelRequest(req *http.Request) {
 // those that fall idle before the next request. The transport stays usable.
 func (t *Transport) CloseIdleConnections() {
 	if e := t.started.Load(); e != nil {
-		e.Pool.CloseIdle()
+		<-e.Pool.CloseIdle()
 	}
 }
 

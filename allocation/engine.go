@@ -60,7 +60,7 @@ func (e *Engine) Close() {
 	for _, c := range e.calls.matching(func(*Call) bool { return true }) {
 		c.abort(errAborted)
 	}
-	e.Pool.Close()
+	<-e.Pool.Close()
 }
 
 // Shutdown refuses new calls and closes every connection once the running
@@ -77,6 +77,6 @@ func (e *Engine) Shutdown(ctx context.Context) error {
 			return ctx.Err()
 		}
 	}
-	e.Pool.Close()
+	<-e.Pool.Close()
 	return nil
 }

@@ -15,7 +15,7 @@ func warmPool(tb testing.TB, hosts int) (*Pool, []route.Target) {
 		c.Link, c.Codec = new(route.Link), new(modelConn)
 		return nil
 	}})
-	tb.Cleanup(p.Close)
+	tb.Cleanup(func() { <-p.Close() })
 	targets := make([]route.Target, hosts)
 	for i := range targets {
 		targets[i].Address = route.Address{Host: fmt.Sprintf("host%05d.example.test", i), Port: "443", TLS: true}

@@ -160,8 +160,19 @@ func (p *Pool) Knows(addr route.Address) bool {
 }
 
 // CloseIdle closes idle connections, now and until the next request, and
-// cancels the dials that nobody waits for.
-func (p *Pool) CloseIdle() {
+// cancels the dials that nobody waits for. The channel closes when they have closed.
+func (p *Pool) CloseIdle() <-chan struct{} {
+	p.closeIdle()
+	return alreadyClosed()
+}
+
+func alreadyClosed() <-chan struct{} {
+	done := make(chan struct{})
+	close(done)
+	return done
+}
+
+func (p *Pool) closeIdle() {
 	now := time.Now()
 	p.mu.Lock()
 	defer p.unlock()
@@ -181,7 +192,13 @@ func (p *Pool) CloseIdle() {
 }
 
 // Close fails all waiters and closes every connection, in use or not.
-func (p *Pool) Close() {
+// The channel closes when they have closed.
+func (p *Pool) Close() <-chan struct{} {
+	p.close()
+	return alreadyClosed()
+}
+
+func (p *Pool) close() {
 	now := time.Now()
 	p.mu.Lock()
 	defer p.unlock()

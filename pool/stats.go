@@ -27,17 +27,32 @@ type Event struct {
 	Err      error
 }
 
-// ConnCounts counts connections by state.
-type ConnCounts struct{ Active, Idle, Draining int }
-
-// Counts has the gauges and counters that the root package documents.
+// Counts describes the connections to one host, or to all.
 type Counts struct {
-	HTTP1, HTTP2              ConnCounts
-	Dialing, Streams, Waiting int
+	HTTP1 ConnCounts `json:"http1"` // open HTTP/1 connections
+	HTTP2 ConnCounts `json:"http2"` // open HTTP/2 connections
+	// Other has the open connections of any further protocol, by its name in Response.Proto.
+	Other map[string]ConnCounts `json:"other,omitempty"`
 
-	Waits, Dials, DialFailures, Reuses, Retries, Leaks uint64
-	WaitTime                                           time.Duration
-	Closes                                             map[codec.CloseReason]uint64
+	Dialing int `json:"dialing"` // dials in progress
+	Streams int `json:"streams"` // requests that hold a connection
+	Waiting int `json:"waiting"` // requests that wait for one
+
+	Waits        uint64                       `json:"waits"`         // finished waits, for a dial or in the queue
+	WaitTime     time.Duration                `json:"wait_time_ns"`  // their total length
+	Dials        uint64                       `json:"dials"`         // dials started
+	DialFailures uint64                       `json:"dial_failures"` // dials that failed on every route
+	Reuses       uint64                       `json:"reuses"`        // attempts that were not a connection's first
+	Retries      uint64                       `json:"retries"`       // attempts that were not a request's first
+	Leaks        uint64                       `json:"leaks"`         // response bodies that were never closed
+	Closes       map[codec.CloseReason]uint64 `json:"closes"`        // closed connections
+}
+
+// ConnCounts counts open connections by state.
+type ConnCounts struct {
+	Active   int `json:"active"`   // in use
+	Idle     int `json:"idle"`     // waiting for a request
+	Draining int `json:"draining"` // in use, and closing when their requests end
 }
 
 func (c *Counts) countClose(why codec.CloseReason, n uint64) {

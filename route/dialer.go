@@ -19,7 +19,7 @@ import (
 // A DialFunc makes a connection.
 type DialFunc func(ctx context.Context, network, addr string) (net.Conn, error)
 
-// A Resolver finds a host's IP addresses.
+// A Resolver finds a host's IP addresses. [*net.Resolver] is one.
 type Resolver interface {
 	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
