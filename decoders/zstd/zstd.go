@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -33,6 +34,14 @@ var idleDecoders sync.Pool
 // A reader decodes one body with a borrowed decoder.
 type reader struct {
 	decoder *zstd.Decoder // nil once closed
+	recycle bool
+}
+
+// inBubble reports whether the caller runs under testing/synctest, whose clock
+// alone has no monotonic reading.
+func inBubble() bool {
+	now := time.Now()
+	return now == now.Round(0)
 }
 
 func newReader(compressed io.Reader) (io.ReadCloser, error) {
@@ -43,7 +52,8 @@ func newReader(compressed io.Reader) (io.ReadCloser, error) {
 	if err := decoder.Reset(compressed); err != nil {
 		return nil, err
 	}
-	return &reader{decoder}, nil
+	// A decoder holds a channel, and using one outside the bubble that made it is fatal.
+	return &reader{decoder: decoder, recycle: !inBubble()}, nil
 }
 
 func borrowDecoder() (*zstd.Decoder, error) {
@@ -74,6 +84,8 @@ func (r *reader) Close() error {
 	r.decoder = nil
 	// A pooled decoder must not keep the response alive.
 	err := decoder.Reset(nil)
-	idleDecoders.Put(decoder)
+	if r.recycle {
+		idleDecoders.Put(decoder)
+	}
 	return err
 }

@@ -11,16 +11,19 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/testkit"
 )
 
 // A Coding is a decoder and the means to feed it.
@@ -59,6 +62,7 @@ func Run(t *testing.T, c Coding) {
 		{"Refused", fixture.refused},
 		{"CloseDuringRead", fixture.closeDuringRead},
 		{"ConcurrentBodies", fixture.concurrentBodies},
+		{"AcrossBubbles", fixture.acrossBubbles},
 	}
 	for _, check := range checks {
 		for _, major := range []int{1, 2} {
@@ -229,6 +233,35 @@ func (f fixture) concurrentBodies() {
 		})
 	}
 	callers.Wait()
+}
+
+// acrossBubbles decodes this coding and gzip in two synctest bubbles and then
+// outside one. A channel that a recycled decoder took out of its bubble would
+// crash the process.
+func (f fixture) acrossBubbles() {
+	want := string(sample(6, 1000))
+	streams := map[string]string{f.Decoder.Encoding: string(f.encode([]byte(want))), "gzip": testkit.GzipOf(want)}
+	mode := testkit.H1
+	if f.major == 2 {
+		mode = testkit.H2C
+	}
+	decodeBoth := func(t *testing.T) {
+		site := testkit.NewMemFixture(t, mode, func(w http.ResponseWriter, r *http.Request) {
+			coding := r.URL.Path[1:]
+			w.Header().Set("Content-Encoding", coding)
+			io.WriteString(w, streams[coding])
+		})
+		site.Transport.Decoders = []sluice.Decoder{f.Decoder}
+		for coding := range streams {
+			testkit.AssertEqual(t, coding, testkit.Get(t, site.Client, site.URL+"/"+coding), want)
+		}
+	}
+	// Two collections empty every sync.Pool, so that the first bubble makes its own decoders.
+	runtime.GC()
+	runtime.GC()
+	synctest.Test(f.T, decodeBoth)
+	synctest.Test(f.T, decodeBoth)
+	decodeBoth(f.T)
 }
 
 const firstPart = "the first part of an endless response"
