@@ -14,28 +14,37 @@ type fault string
 const (
 	split     fault = "split"     // delivers a read in small pieces
 	stall     fault = "stall"     // holds a read back briefly
+	lag       fault = "lag"       // holds a read back for up to a second
+	crawl     fault = "crawl"     // delivers a read at 100 KB a second
 	reset     fault = "reset"     // delivers part of a read and resets both sides
 	truncate  fault = "truncate"  // delivers part of a read and closes in good order
 	blackHole fault = "blackhole" // goes silent for longer than a ping may take, and then resets
 )
 
-// faultOdds holds, for each fault, the number of reads in which it comes once.
-var faultOdds = []struct {
+// odds give the number of reads in which a fault comes once.
+type odds struct {
 	fault
 	oneIn int
-}{{split, 40}, {stall, 200}, {reset, 500}, {truncate, 500}, {blackHole, 30_000}}
+}
 
-// A relay forwards loopback connections to an origin, and breaks some.
+var (
+	breakingLink = []odds{{split, 40}, {stall, 200}, {reset, 500}, {truncate, 500}, {blackHole, 30_000}}
+	// slowLink loses nothing.
+	slowLink = []odds{{split, 40}, {stall, 20}, {lag, 100}, {crawl, 50}}
+)
+
+// A relay forwards loopback connections to an origin, with faults.
 type relay struct {
 	listener net.Listener
 	origin   *origin
+	link     []odds
 	tally    *tally
 	calm     atomic.Bool // no more faults
 	running  sync.WaitGroup
 }
 
-func startRelay(o *origin, seed uint64, tally *tally) *relay {
-	r := &relay{listener: listenOnLoopback(), origin: o, tally: tally}
+func startRelay(o *origin, link []odds, seed uint64, tally *tally) *relay {
+	r := &relay{listener: listenOnLoopback(), origin: o, link: link, tally: tally}
 	r.running.Go(func() {
 		for n := uint64(0); ; n += 2 {
 			client, err := r.listener.Accept()
@@ -70,7 +79,7 @@ func (r *relay) serve(client *net.TCPConn, up, down rand.Source) {
 }
 
 func (r *relay) pick(rng *rand.Rand) fault {
-	for _, odds := range faultOdds {
+	for _, odds := range r.link {
 		if rng.IntN(odds.oneIn) == 0 && !r.calm.Load() {
 			r.tally.add(string(odds.fault))
 			return odds.fault
@@ -100,6 +109,13 @@ func (r *relay) forward(to, from *net.TCPConn, rng *rand.Rand) {
 			}
 		case stall:
 			time.Sleep(time.Duration(rng.IntN(5000)) * time.Microsecond)
+		case lag:
+			time.Sleep(time.Duration(rng.Int64N(int64(min(*longestPause/2, time.Second)))))
+		case crawl:
+			for ; len(data) > 1000; data = data[1000:] {
+				to.Write(data[:1000])
+				time.Sleep(10 * time.Millisecond)
+			}
 		case truncate:
 			to.Write(data[:rng.IntN(n)])
 			to.CloseWrite()

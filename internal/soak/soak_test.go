@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"context"
 	"flag"
 	"log/slog"
 	"maps"
@@ -21,6 +22,9 @@ import (
 var (
 	requests = flag.Int("requests", 14_000, "how many requests the soak sends")
 	seed     = flag.Uint64("seed", 1, "the seed of the soak's requests and faults")
+
+	slowRequests = flag.Int("slow-requests", 2000, "how many requests the slow soak sends")
+	longestPause = flag.Duration("pause", 700*time.Millisecond, "the longest time for which the slow soak is stopped")
 )
 
 const (
@@ -68,11 +72,23 @@ func (s *soak) fail(format string, args ...any) {
 	}
 }
 
+// TestSoak breaks connections and restarts servers. Requests may fail, but no
+// answer may be wrong and nothing may leak.
 func TestSoak(t *testing.T) {
+	s := runSoak(t, *requests, (*soak).runFaultyLane)
+	s.report(string(split), string(stall), string(reset), string(truncate), "restarts", "retries", "leaks reclaimed", "errors")
+}
+
+// A laneRunner sends the n requests whose tokens start at first, and drains tr.
+type laneRunner func(s *soak, l lane, tr *sluice.Transport, first, n int)
+
+// runSoak shares requests out among the lanes, and checks what they leave behind.
+// Each of nuisances runs beside the lanes, until its context ends.
+func runSoak(t *testing.T, requests int, runLane laneRunner, nuisances ...func(*soak, context.Context)) *soak {
 	defer slog.SetDefault(slog.Default())
 	slog.SetDefault(slog.New(slog.DiscardHandler)) // bodies are leaked on purpose
 
-	perLane := (*requests+len(lanes)-1)/len(lanes) + calmRequests
+	perLane := (requests+len(lanes)-1)/len(lanes) + calmRequests
 	s := &soak{t: t, seed: *seed, records: make([]record, perLane*len(lanes)), tally: tally{counts: map[string]uint64{}}}
 	goroutines, sockets, heap := goleak.IgnoreCurrent(), openSockets(), liveHeap()
 
@@ -81,9 +97,16 @@ func TestSoak(t *testing.T) {
 	var running sync.WaitGroup
 	for i, l := range lanes {
 		transports[i] = l.newTransport()
-		running.Go(func() { s.runLane(l, transports[i], i*perLane, perLane) })
+		running.Go(func() { runLane(s, l, transports[i], i*perLane, perLane) })
+	}
+	ctx, stop := context.WithCancel(t.Context())
+	var annoying sync.WaitGroup
+	for _, nuisance := range nuisances {
+		annoying.Go(func() { nuisance(s, ctx) })
 	}
 	s.watch(&running)
+	stop()
+	annoying.Wait()
 
 	for token := range s.records {
 		if r := &s.records[token]; r.unsent && r.runs.Load() > 0 {
@@ -100,16 +123,16 @@ func TestSoak(t *testing.T) {
 	}
 	runtime.KeepAlive(transports)
 	t.Logf("seed %d, %d requests; sockets %d then %d; heap %d then %d KiB", s.seed, s.finished.Load(), sockets, socketsAfter, heap>>10, heapAfter>>10)
-	s.report()
+	return s
 }
 
 // report logs the tally, and fails a run that was too tame or too broken to show anything.
-func (s *soak) report() {
+func (s *soak) report(mustHave ...string) {
 	counts := s.tally.counts
 	for _, event := range slices.Sorted(maps.Keys(counts)) {
 		s.t.Logf("%9d %s", counts[event], event)
 	}
-	for _, event := range []string{string(split), string(stall), string(reset), string(truncate), "restarts", "retries", "leaks reclaimed", "errors"} {
+	for _, event := range mustHave {
 		if counts[event] == 0 {
 			s.t.Errorf("the run had no %s", event)
 		}
@@ -142,24 +165,18 @@ func (s *soak) watch(lanes *sync.WaitGroup) {
 	panic("hang: the soak has stopped making progress")
 }
 
-// runLane sends the n requests whose tokens start at first.
-func (s *soak) runLane(l lane, tr *sluice.Transport, first, n int) {
-	o := startOrigin(l, s)
-	defer o.stop()
-	r := startRelay(o, s.seed+uint64(first), &s.tally)
-	defer r.stop()
-	url := l.url(r.listener.Addr().String())
-
+// share calls send for each number below n, from many goroutines, and tallies the results.
+func (s *soak) share(n int, send func(i int) error) {
 	var next atomic.Int64
 	var calling sync.WaitGroup
 	for range callers {
 		calling.Go(func() {
-			for i := int(next.Add(1)) - 1; i < n-calmRequests && s.failures.Load() < maxFailures; i = int(next.Add(1)) - 1 {
-				if i%restartEvery == restartEvery-1 {
-					s.tally.add("restarts")
-					o.restart(i/restartEvery%2 == 0)
+			for s.failures.Load() < maxFailures {
+				i := int(next.Add(1)) - 1
+				if i >= n {
+					return
 				}
-				if err := s.call(tr, url, newExchange(s.seed, first+i)); err != nil {
+				if err := send(i); err != nil {
 					s.tally.add("errors")
 				} else {
 					s.tally.add("answers")
@@ -169,12 +186,30 @@ func (s *soak) runLane(l lane, tr *sluice.Transport, first, n int) {
 		})
 	}
 	calling.Wait()
+}
+
+// runFaultyLane is a laneRunner. Its last requests meet no faults, and must succeed.
+func (s *soak) runFaultyLane(l lane, tr *sluice.Transport, first, n int) {
+	o := startOrigin(l, s)
+	defer o.stop()
+	r := startRelay(o, breakingLink, s.seed+uint64(first), &s.tally)
+	defer r.stop()
+	url := l.url(r.listener.Addr().String())
+
+	s.share(n-calmRequests, func(i int) error {
+		if i%restartEvery == restartEvery-1 {
+			s.tally.add("restarts")
+			o.restart(i/restartEvery%2 == 0)
+		}
+		return s.call(tr, url, newExchange(s.seed, first+i))
+	})
 
 	r.calm.Store(true)
 	s.drain(tr)
 	for token := first + n - calmRequests; token < first+n; token++ {
 		x := newExchange(s.seed, token)
-		if x.ending = readAll; x.framing == beforeUpload {
+		x.ending = readAll
+		if x.framing == beforeUpload {
 			continue // the server may reset the connection, and the relay then loses the answer
 		}
 		if err := s.call(tr, url, x); err != nil {
