@@ -73,6 +73,7 @@ type Peer struct {
 	T         testing.TB
 	URL       string
 	Transport *sluice.Transport
+	Notes     Journal // for steps to write down what they saw
 	handed    chan *PeerConn
 
 	mu       sync.Mutex

@@ -152,7 +152,11 @@ type callerView struct {
 }
 
 func viewAsCaller(rt http.RoundTripper, req *http.Request) (callerView, error) {
-	res, err := rt.RoundTrip(req)
+	return viewOf(rt.RoundTrip(req))
+}
+
+// viewOf reads and closes the response that RoundTrip returned.
+func viewOf(res *http.Response, err error) (callerView, error) {
 	if err != nil {
 		return callerView{Failed: true}, err
 	}
