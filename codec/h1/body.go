@@ -2,13 +2,11 @@ package h1
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -161,7 +159,7 @@ func (s *stream) bodyError(err error) error {
 			time.Sleep(time.Millisecond)
 		}
 	}
-	if writeErr := s.writeErr.Load(); writeErr != nil && errors.Is(*writeErr, syscall.ECONNRESET) {
+	if writeErr := s.writeErr.Load(); writeErr != nil && codec.IsReset(*writeErr) {
 		return *writeErr
 	}
 	return s.end()

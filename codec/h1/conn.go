@@ -7,7 +7,6 @@ package h1
 import (
 	"context"
 	"crypto/tls"
-	"io"
 	"math"
 	"runtime"
 	"sync"
@@ -33,10 +32,9 @@ type Conn struct {
 	// usesLeft is how many more requests the server's Keep-Alive header allows.
 	usesLeft int
 
-	mu      sync.Mutex // keeps Alive off the wire during an exchange
-	busy    bool
-	err     error // why an idle connection is unusable
-	scratch [1]byte
+	mu   sync.Mutex // keeps Alive off the wire during an exchange
+	busy bool
+	err  error // why an idle connection is unusable
 }
 
 // NewConn returns a codec for wire.
@@ -70,7 +68,7 @@ func (c *Conn) Open(_ context.Context, req *codec.Request) (codec.Stream, bool, 
 	}
 	c.wire.Socket.Settle()
 	if s.pooled = true; uploading {
-		err = c.checkQuiet()
+		err = c.wire.CheckQuiet()
 	}
 	return s, uploading, err
 }
@@ -80,7 +78,7 @@ func (c *Conn) Alive() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.busy && c.err == nil {
-		c.err = c.checkQuiet()
+		c.err = c.wire.CheckQuiet()
 	}
 	return c.err == nil
 }
@@ -88,42 +86,15 @@ func (c *Conn) Alive() bool {
 // Close implements [codec.Conn].
 func (c *Conn) Close() { c.wire.Close() }
 
-type dontWait struct{}
-
-func (dontWait) OnQuiet() bool { return false }
-
-// checkQuiet returns an error if the peer has closed the connection or sent
-// something. It reads through TLS, which may hold bytes of its own and which
-// swallows session tickets.
-func (c *Conn) checkQuiet() error {
-	c.wire.Socket.WhenQuiet(dontWait{})
-	n, err := c.wire.Read(c.scratch[:])
-	if n == 0 && err == socket.ErrQuiet {
-		return nil
-	}
-	return staleError(n, err)
-}
-
 // endsSoon reports whether a connection that owes no more bytes stops being quiet within 10 ms.
 func (c *Conn) endsSoon() bool {
 	for range 10 {
-		if c.checkQuiet() != nil {
+		if c.wire.CheckQuiet() != nil {
 			return true
 		}
 		time.Sleep(time.Millisecond)
 	}
 	return false
-}
-
-// staleError describes a read that returned before any request was sent.
-func staleError(n int, err error) error {
-	switch {
-	case n > 0 || err == nil:
-		return codec.ErrStrayBytes
-	case err == io.EOF:
-		return codec.ErrServerClosedIdle
-	}
-	return err
 }
 
 // rest readies the connection for its next exchange.

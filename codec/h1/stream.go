@@ -9,7 +9,6 @@ import (
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
-	"github.com/sluice/sluice/codec/socket"
 )
 
 // A stream is one request and its response.
@@ -47,8 +46,8 @@ type stream struct {
 
 var streams = sync.Pool{New: func() any { return new(stream) }}
 
-// OnQuiet sends an inline request from inside the first read of its response.
-func (s *stream) OnQuiet() bool {
+// Send sends an inline request from inside the first read of its response.
+func (s *stream) Send() bool {
 	s.inline = false
 	defer s.requestSent()
 	// After a failed write the server may still have answered, unless it saw
@@ -60,18 +59,16 @@ func (s *stream) OnQuiet() bool {
 func (s *stream) send(p []byte) (int, error) {
 	wire := s.conn.wire
 	if !s.pooled {
-		s.OnQuiet()
+		s.Send()
 		return wire.Read(p)
 	}
-	wire.Socket.WhenQuiet(s)
-	n, err := wire.Read(p)
-	if s.inline {
-		return 0, staleError(n, err)
+	if err := wire.SendIfQuiet(s); err != nil {
+		return 0, err
 	}
-	if err == socket.ErrQuiet {
-		err = *s.writeErr.Load()
+	if !s.wrote.Load() {
+		return 0, *s.writeErr.Load()
 	}
-	return n, err
+	return wire.Read(p)
 }
 
 // read reads at least one byte from the wire, or returns an error.
@@ -128,7 +125,7 @@ func (s *stream) Finish() codec.Outcome {
 func (s *stream) AwaitClose() {}
 
 // Uptake implements [codec.Stream].
-func (s *stream) Uptake() int64 { return 0 }
+func (s *stream) Uptake() int64 { return s.conn.wire.Uptake() }
 
 type outcome struct {
 	Closing, Broken bool
@@ -149,15 +146,7 @@ func (s *stream) Progress() codec.Progress {
 	return codec.Unsent
 }
 
-// earlyResponseWait is how long a response may take to show up after a write
-// has failed. A socket's read ends at once then; another connection's may not.
-const earlyResponseWait = 250 * time.Millisecond
-
 func (s *stream) failWrite(err error) {
 	s.writeErr.Store(&err)
-	time.AfterFunc(earlyResponseWait, func() {
-		if !s.answered.Load() {
-			s.conn.wire.Abort()
-		}
-	})
+	s.conn.wire.WriteFailed(err)
 }

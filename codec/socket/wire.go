@@ -2,22 +2,34 @@ package socket
 
 import (
 	"crypto/tls"
+	"errors"
+	"io"
 	"net"
-	"sync"
+	"os"
+	"sync/atomic"
 	"time"
 )
 
 // TLSRecordSize is the most data that one TLS record holds.
 const TLSRecordSize = 16 << 10
 
-// closeNotifyTimeout bounds the wait for a peer that does not read TLS's goodbye.
-const closeNotifyTimeout = 250 * time.Millisecond
+// lingerTime is how long a connection that is already lost may stay blocked:
+// in TLS's goodbye, or in a read after a write has failed.
+const lingerTime = 250 * time.Millisecond
 
-// A Wire is a whole connection: a socket and the TLS layers above it.
+// A Wire is a whole connection: a socket and the TLS layers above it. One
+// goroutine may read while another writes.
 type Wire struct {
 	net.Conn       // the top layer
 	Socket   *Conn // the bottom one
-	closed   sync.Once
+
+	closing atomic.Bool
+	reads   atomic.Uint32 // counts the starts and ends of reads, so it is odd during one
+
+	// What AwaitReadable had to take, for the next Read.
+	early    [1]byte
+	earlyLen int
+	earlyErr error
 }
 
 // NewWire returns a wire with no layer above c.
@@ -29,6 +41,9 @@ func NewWire(c net.Conn) *Wire {
 // Layered reports whether TLS has been put on top of the socket.
 func (w *Wire) Layered() bool { return w.Conn != net.Conn(w.Socket) }
 
+// Bare reports whether the wire is a bare socket with no layer above it.
+func (w *Wire) Bare() bool { return w.Socket.bare != nil && !w.Layered() }
+
 // Public returns the connection as callers' hooks should see it.
 func (w *Wire) Public() net.Conn {
 	if w.Layered() {
@@ -37,39 +52,120 @@ func (w *Wire) Public() net.Conn {
 	return w.Socket.Conn
 }
 
-// Write writes p. If that takes several TLS records, they share system calls.
-func (w *Wire) Write(p []byte) (int, error) {
-	if len(p) <= TLSRecordSize || !w.Layered() {
-		return w.Conn.Write(p)
+func (w *Wire) Read(p []byte) (int, error) {
+	if len(p) > 0 && (w.earlyLen > 0 || w.earlyErr != nil) {
+		n := copy(p, w.early[:w.earlyLen])
+		w.earlyLen = 0
+		return n, w.earlyErr
 	}
-	w.Socket.cork()
-	n, err := w.Conn.Write(p)
-	if flushErr := w.Socket.uncork(); err == nil {
-		err = flushErr
-	}
-	return n, err
+	w.reads.Add(1)
+	defer w.reads.Add(1)
+	return w.Conn.Read(p)
 }
 
-// Close closes the wire politely. Only the first Close or Abort has effect.
-func (w *Wire) Close() (err error) {
-	w.closed.Do(func() {
-		if _, isTLS := w.Public().(*tls.Conn); isTLS {
-			defer time.AfterFunc(closeNotifyTimeout, w.cut).Stop()
+// AwaitReadable waits, with no buffer, until Read has bytes or an error to
+// return. That Read may give as little as one byte, and on rare occasions waits.
+func (w *Wire) AwaitReadable() {
+	if w.Bare() {
+		w.awaitSocket(nil)
+		return
+	}
+	w.earlyLen, w.earlyErr = w.Read(w.early[:])
+}
+
+func (w *Wire) awaitSocket(sender Sender) (wasQuiet bool) {
+	w.reads.Add(1)
+	defer w.reads.Add(1)
+	return w.Socket.bare.await(sender)
+}
+
+// Write writes p. If that takes several TLS records, they share system calls.
+func (w *Wire) Write(p []byte) (int, error) {
+	// Inside a proxy's TLS, a handshake's records would pass for data.
+	if top, ok := w.Conn.(*tls.Conn); ok && len(p) > TLSRecordSize && top.NetConn() == net.Conn(w.Socket) {
+		w.Socket.expected.Store(int64(len(p)))
+		defer w.Socket.expected.Store(0)
+	}
+	return w.Conn.Write(p)
+}
+
+// CanSendFile reports whether SendFile may be used.
+func (w *Wire) CanSendFile() bool {
+	_, ok := w.Public().(io.ReaderFrom)
+	return ok
+}
+
+// SendFile has the kernel send the next n bytes of f, or as many as it has.
+func (w *Wire) SendFile(f *os.File, n int64) (sent int64, err error) {
+	const step = 512 << 10 // keeps Uptake moving
+	w.Socket.restoreNonblocking()
+	for sent < n {
+		moved, err := w.Public().(io.ReaderFrom).ReadFrom(io.LimitReader(f, min(step, n-sent)))
+		sent += moved
+		w.Socket.written.Add(moved)
+		if err != nil || moved == 0 {
+			return sent, err
 		}
-		err = w.Conn.Close()
+	}
+	return sent, nil
+}
+
+// Uptake returns a number that changes as the peer takes in what is written.
+// The kernel wakes a blocked writer only when much of its buffer is free, so
+// finished writes alone would make a slow peer look stalled. Any goroutine may
+// call it.
+func (w *Wire) Uptake() int64 {
+	taken := w.Socket.written.Load()
+	w.Socket.control(func(fd uintptr) { taken -= int64(unsent(fd)) })
+	return taken
+}
+
+// WriteFailed makes sure that reads end after a write has failed with err.
+// What the peer sent before that stays readable.
+func (w *Wire) WriteFailed(err error) {
+	// Once the kernel has given up on a socket, its reads end by themselves.
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Source != nil {
+		if _, fromKernel := errors.AsType[*os.SyscallError](op); fromKernel {
+			return
+		}
+	}
+	w.abortIfReadStalls()
+}
+
+// abortIfReadStalls aborts the wire once a single read has lasted lingerTime.
+func (w *Wire) abortIfReadStalls() {
+	before := w.reads.Load()
+	time.AfterFunc(lingerTime, func() {
+		switch {
+		case w.Socket.closed.Load():
+		case before%2 == 1 && w.reads.Load() == before:
+			w.Abort()
+		default:
+			w.abortIfReadStalls()
+		}
 	})
-	return err
+}
+
+// Close closes the wire politely. Only the first call has effect.
+func (w *Wire) Close() error {
+	if w.closing.Swap(true) {
+		return nil
+	}
+	if _, isTLS := w.Public().(*tls.Conn); isTLS {
+		defer time.AfterFunc(lingerTime, w.Abort).Stop()
+	}
+	return w.Conn.Close()
 }
 
 // Abort closes the wire without writing to it, which could block, and so
-// that a truncated upload does not end in a clean TLS shutdown.
-func (w *Wire) Abort() { w.closed.Do(w.cut) }
-
-func (w *Wire) cut() {
-	w.Socket.watched.markClosed()
-	c := w.Socket.Conn
-	if own, ok := c.(*tls.Conn); ok {
-		c = own.NetConn()
+// that a truncated upload does not end in a clean TLS shutdown. It also ends a
+// Close in progress.
+func (w *Wire) Abort() {
+	w.closing.Store(true)
+	own, isTLS := w.Socket.Conn.(*tls.Conn)
+	if !isTLS {
+		w.Socket.Close()
+	} else if w.Socket.closeOnce(own.NetConn()) == net.ErrClosed {
+		own.NetConn().Close() // the caller's TLS may be stuck in its goodbye
 	}
-	c.Close()
 }

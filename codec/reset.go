@@ -1,0 +1,11 @@
+//go:build !plan9 && !windows
+
+package codec
+
+import (
+	"errors"
+	"syscall"
+)
+
+// IsReset reports whether err says that the peer reset the connection.
+func IsReset(err error) bool { return errors.Is(err, syscall.ECONNRESET) }

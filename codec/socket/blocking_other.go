@@ -1,0 +1,5 @@
+//go:build !unix
+
+package socket
+
+func (*Conn) restoreNonblocking() {}
