@@ -6,54 +6,15 @@ import (
 	"io"
 	"math"
 	"slices"
-	"time"
 
 	"github.com/sluice/sluice/internal/load"
 )
 
-// A roundOrder asks a build of this program for one round of sluice, against
-// servers that are already running.
-type roundOrder struct {
-	Workload        string
-	Duration        time.Duration
-	Cores           []int
-	Dir             string
-	Cert            load.Certificate
-	Nginx, GoServer load.Addresses
-	Relay           relayAddresses
-}
-
-// roundChild runs one round. Each gets a new process, since a process keeps
-// the luck of its memory layout for as long as it lives.
-var roundChild = load.Child[roundOrder, load.Result]{Role: "round", Listen: runOrder}
-
-func runOrder(o roundOrder) (load.Result, error) {
-	i := slices.IndexFunc(workloads, func(w workload) bool { return w.name == o.Workload })
-	if i < 0 {
-		return load.Result{}, fmt.Errorf("this build has no workload %s", o.Workload)
-	}
-	r := &rig{options: &options{duration: o.Duration}, cores: o.Cores, dir: o.Dir, cert: o.Cert, nginx: o.Nginx, goServer: o.GoServer, relay: o.Relay}
-	j, err := r.prepare(workloads[i])
-	if err != nil {
-		return load.Result{}, err
-	}
-	result, err := transportRound(load.Sluice)(context.Background(), j)
-	if err != nil {
-		return result, err
-	}
-	return result, requireSuccess(result)
-}
-
 // build returns the contender for a program; the empty name means this one.
 func (r *rig) build(name, program string, w workload) load.Contender {
-	child := roundChild
-	child.Program = program
 	return load.Contender{Name: name, Round: func() (load.Result, error) {
-		result, stop, err := child.Start(roundOrder{w.name, r.duration, r.cores, r.dir, r.cert, r.nginx, r.goServer, r.relay})
-		if err == nil {
-			stop()
-		}
-		return result, err
+		report, err := r.roundInChild(program, roundOrder{Workload: w.name})
+		return report.Result, err
 	}}
 }
 

@@ -4,9 +4,11 @@ import (
 	"encoding/xml"
 	"errors"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -19,11 +21,14 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func pageIn(t *testing.T, text string) (dir string) {
+// pagesOf returns a directory in which both pages hold text.
+func pagesOf(t *testing.T, text string) (dir string) {
 	t.Helper()
 	dir = t.TempDir()
-	if err := os.WriteFile(filepath.Join(dir, pageName), []byte(text), 0o600); err != nil {
-		t.Fatal(err)
+	for _, page := range []string{summaryPage, fullPage} {
+		if err := os.WriteFile(filepath.Join(dir, page), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
 	}
 	return dir
 }
@@ -49,19 +54,22 @@ func output(t *testing.T, args ...string) string {
 
 // Every response is checked, so a run that ends well has exercised each peer
 // and each of nginx's locations.
-func TestShortRunWritesPageChartAndProfile(t *testing.T) {
-	names := []string{"h1/post", "h1/gzip-json", "h1/chunked", "h1/slow-backend", "h1/reverse-proxy", "tls/connect-proxy", "h2/post", "h2/go-server", "tls/open-2k"}
-	dir := pageIn(t, "above\n"+tableStart+"\nstale\n"+tableEnd+"\nbelow\n")
-	var out strings.Builder
-	err := run(t.Context(), []string{"-run", "allocs/h1|idle/h1|" + strings.Join(names, "|"), "-rounds", "1", "-duration", "200ms",
-		"-write", dir, "-cpuprofile", filepath.Join(dir, "cpu")}, &out)
-	if err != nil {
-		t.Fatalf("%v\n%s", err, &out)
-	}
+func TestShortRunWritesPagesChartAndProfile(t *testing.T) {
+	leading := map[string]string{"h2/post": "HTTP/2 POST, saturated", "tls/open-2k": "HTTPS GET, 2,000 a second", "h2/proxy-process": "Whole reverse proxy, HTTP/2 backend"}
+	names := []string{"h1/post", "h1/gzip-json", "h1/chunked", "h1/slow-backend", "h1/reverse-proxy", "tls/connect-proxy", "h2/go-server"}
+	names = slices.AppendSeq(names, maps.Keys(leading))
+	dir := pagesOf(t, "above\n"+tableStart+"\nstale\n"+tableEnd+"\nbelow\n")
+	output(t, "-run", "allocs/h1|"+strings.Join(names, "|"), "-rounds", "1", "-duration", "200ms", "-write", dir, "-cpuprofile", filepath.Join(dir, "cpu"))
 
-	page := string(readFile(t, dir, pageName))
-	if !strings.HasPrefix(page, "above\n"+tableStart) || !strings.HasSuffix(page, tableEnd+"\nbelow\n") || strings.Contains(page, "stale") {
-		t.Errorf("want only the table replaced, got\n%s", page)
+	summary := string(readFile(t, dir, summaryPage))
+	full := string(readFile(t, dir, fullPage))
+	for _, page := range []string{summary, full} {
+		if !strings.HasPrefix(page, "above\n"+tableStart) || !strings.HasSuffix(page, tableEnd+"\nbelow\n") || strings.Contains(page, "stale") {
+			t.Errorf("want only the table replaced, got\n%s", page)
+		}
+	}
+	if !strings.Contains(full, "| `allocs/h1` | allocations in a small GET |") {
+		t.Errorf("the extra is missing from\n%s", full)
 	}
 	var svg struct {
 		Text []string `xml:"text"`
@@ -71,15 +79,53 @@ func TestShortRunWritesPageChartAndProfile(t *testing.T) {
 	}
 	labels := strings.Join(svg.Text, " ")
 	for _, name := range names {
-		_, cells, _ := strings.Cut(page, "`"+name+"`")
-		_, gain, _ := strings.Cut(cells, "**")
-		gain, _, _ = strings.Cut(gain, "**")
-		if gain == "" || !strings.Contains(labels, name+" "+gain) {
-			t.Errorf("%s has gain %q in the table, but the chart says %s", name, gain, labels)
+		gain := gainOn(full, name)
+		title, leads := leading[name]
+		switch {
+		case gain == "":
+			t.Errorf("%s is missing from\n%s", name, full)
+		case leads && (gainOn(summary, name) != gain || !strings.Contains(labels, title+" "+gain)):
+			t.Errorf("%s has gain %s, but the chart says %s and the summary\n%s", name, gain, labels, summary)
+		case !leads && gainOn(summary, name) != "":
+			t.Errorf("%s is in the summary", name)
 		}
 	}
 	if _, err := pprofile.ParseData(readFile(t, dir, "cpu")); err != nil {
 		t.Error(err)
+	}
+}
+
+// gainOn returns the gain that a page gives for a row, if any.
+func gainOn(page, name string) string {
+	_, cells, _ := strings.Cut(page, "`"+name+"`")
+	_, gain, _ := strings.Cut(cells, "**")
+	gain, _, _ = strings.Cut(gain, "**")
+	return gain
+}
+
+func TestEveryHeadlineIsAWorkload(t *testing.T) {
+	for _, h := range headlines {
+		if _, err := workloadNamed(h.name); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+// The baseline's figures are the ones that can be foretold.
+func TestExtrasMeasureTheBaseline(t *testing.T) {
+	for name, want := range map[string]string{
+		"idle/h1":          `goroutines of an idle connection +net/http 2\.0`,
+		"idle/h2":          `goroutines of an idle connection +net/http 1\.0`,
+		"stalled/h1":       `has stalled +net/http \d{4,5} B`,
+		"etag/h2":          `kept ETag .* net/http \d\d B`,
+		"fair/download":    `quiet streams.* net/http \d+\.\d\d s`,
+		"fair/post":        `slowest +net/http \d+\.\d ms`,
+		"burst/balance-5k": `requests that failed +net/http 0 `,
+		"locks/h1":         `one mutex.*\n(.* ns .*\n)*.* ns +[01]\.\d+ times  http\.\(\*Transport\)\.tryPutIdleConn`,
+	} {
+		if out := output(t, "-run", "^"+name+"$", "-peers", "baseline", "-rounds", "1", "-duration", "50ms"); !regexp.MustCompile(want).MatchString(out) {
+			t.Errorf("want %s, got\n%s", want, out)
+		}
 	}
 }
 
@@ -112,7 +158,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"matches none":     {"-run", "h3"},
 		`no client "curl"`: {"-peers", "sluice,curl"},
 		"must be positive": {"-rounds", "0"},
-		"needs the marker": {"-write", pageIn(t, tableEnd+tableStart)},
+		"needs the marker": {"-write", pagesOf(t, tableEnd+tableStart)},
 		"-write needs":     {"-write", t.TempDir(), "-peers", "sluice"},
 	} {
 		if _, err := parseOptions(args); err == nil || !strings.Contains(err.Error(), want) {
@@ -127,11 +173,11 @@ requests: 10 total, 10 started, 10 done, 10 succeeded, 0 failed, 0 errored, 0 ti
 status codes: 10 2xx, 0 3xx, 0 4xx, 0 5xx
 traffic: 3.71KB (3799) total, 1010B (1010) headers (space savings 38.41%), 2.50KB (2560) data
 `
-	if result, err := parseH2load(report, 256, time.Second); err != nil || result.Responses != 10 {
+	if result, err := parseH2load(report, "h2", 256, time.Second); err != nil || result.Responses != 10 {
 		t.Errorf("got %+v, %v; want 10 responses", result, err)
 	}
 	for good, bad := range map[string]string{": h2": ": http/1.1", "0 failed": "10 failed", "0 3xx": "1 3xx", "(2560)": "(2559)"} {
-		if _, err := parseH2load(strings.Replace(report, good, bad, 1), 256, time.Second); err == nil {
+		if _, err := parseH2load(strings.Replace(report, good, bad, 1), "h2", 256, time.Second); err == nil {
 			t.Errorf("no error for %q", bad)
 		}
 	}

@@ -12,7 +12,7 @@ import (
 // The chart's layout, in pixels.
 const (
 	chartWidth = 760
-	chartLeft  = 180 // the names end here and the bars start
+	chartLeft  = 260 // the names end here and the bars start
 	chartRight = 60
 	chartTop   = 70
 	rowHeight  = 18
@@ -21,7 +21,7 @@ const (
 var barColours = map[load.Protocol]string{h1: "#2b6cb0", h1s: "#2c8a7b", h2: "#7a52b3"}
 
 // chart draws sluice's gain on each workload as a bar, in SVG.
-func chart(rows []row) string {
+func chart(rows []headlineRow) string {
 	most := 1.0
 	for _, r := range rows {
 		most = max(most, r.of(load.Sluice).Gain, r.goal())
@@ -41,7 +41,7 @@ func chart(rows []row) string {
 	}
 	for i, r := range rows {
 		top, gain := chartTop+i*rowHeight, r.of(load.Sluice).Gain
-		add(`<text x="%d" y="%d" text-anchor="end">%s</text>`, chartLeft-8, top+13, html.EscapeString(r.name))
+		add(`<text x="%d" y="%d" text-anchor="end">%s</text>`, chartLeft-8, top+13, html.EscapeString(r.title))
 		add(`<rect x="%d" y="%d" width="%.1f" height="%d" fill="%s"/>`, chartLeft, top+3, x(gain)-chartLeft, rowHeight-6, barColours[r.protocol])
 		if r.target > 0 {
 			add(`<path d="M%.1f %dv%d" stroke="#f08c00" stroke-width="3"/>`, x(r.target), top+1, rowHeight-2)

@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"runtime"
-	"time"
+	"strings"
 
 	"github.com/sluice/sluice/internal/load"
 )
@@ -14,40 +13,94 @@ import (
 // An extra is a measurement of something other than CPU per request. It is
 // made for the baseline and sluice.
 type extra struct {
-	name     string
-	protocol load.Protocol
-	reply    int
-	figures  []figure
+	name      string
+	protocol  load.Protocol
+	resources []resource // that nginx must serve, besides a small one
+	figures   []figure
 	// measure returns a value for each of figures.
 	measure func(context.Context, *trial) ([]float64, error)
+
+	twoCores bool
+	balanced bool // over h2Hosts IPs
+	once     bool // because it is slow, or does not vary
 }
 
 // A figure labels one value of an extra.
 type figure struct{ label, format string }
 
-var (
-	allocFigures = []figure{{"allocations in a small GET", "%.1f"}}
-	idleFigures  = []figure{{"heap and stack of an idle connection", "%.0f B"}, {"goroutines of an idle connection", "%.2f"}}
-	farFigures   = []figure{{fmt.Sprintf("200 MB download, %v round trip", relayRoundTrip), "%.2f s"}}
-)
-
 var extras = []extra{
-	{"idle/h1", h1, small, idleFigures, idleCost},
-	{"idle/tls", h1s, small, idleFigures, idleCost},
-	{"allocs/h1", h1, small, allocFigures, ownAllocations},
-	{"allocs/h2", h2, small, allocFigures, ownAllocations},
-	{"far/h2", h2, 200 * mB, farFigures, farDownload},
+	{name: "idle/h1", protocol: h1, figures: idleFigures, measure: idleCost},
+	{name: "idle/tls", protocol: h1s, figures: idleFigures, measure: idleCost},
+	{name: "idle/h2", protocol: h2, resources: []resource{mediumReply, uploadReply}, figures: idleHTTP2Figures, measure: idleHTTP2Cost, once: true},
+	{name: "stalled/h1", protocol: h1, resources: []resource{largeReply}, figures: stalledFigures, measure: stalledCost, once: true},
+	{name: "etag/h1", protocol: h1, resources: []resource{longHeadReply}, figures: etagFigures, measure: etagCost, once: true},
+	{name: "etag/h2", protocol: h2, resources: []resource{longHeadReply}, figures: etagFigures, measure: etagCost, once: true},
+	{name: "allocs/h1", protocol: h1, figures: allocFigures, measure: ownAllocations, once: true},
+	{name: "allocs/h2", protocol: h2, figures: allocFigures, measure: ownAllocations, once: true},
+
+	{name: "far/h2", protocol: h2, resources: []resource{hugeReply}, figures: farFigures, measure: farDownload, once: true},
 	// HTTP/1 has no window of its own, so this shows what the relay can carry.
-	{"far/tls", h1s, 200 * mB, farFigures, farDownload},
+	{name: "far/tls", protocol: h1s, resources: []resource{hugeReply}, figures: farFigures, measure: farDownload},
+	{name: "fair/download", protocol: h2, figures: quietFigures, measure: downloadAfterQuietStreams, once: true},
+	{name: "fair/post", protocol: h2, figures: postFigures, measure: postBehindUploads, once: true},
+
+	burst("burst/5k", 5000, false),
+	burst("burst/50k", 50000, false),
+	burst("burst/balance-5k", 5000, true),
+	burst("burst/balance-50k", 50000, true),
+
+	locks("locks/h1", "h1/get"),
+	locks("locks/h1-hosts", "h1/1000-hosts"),
+	locks("locks/h2", "h2/get"),
+	locks("locks/h2-hosts", "h2/300-hosts"),
 }
+
+// What the extras ask of nginx.
+var (
+	smallReply    = resource{plain, small}
+	mediumReply   = resource{plain, 100 * kB}
+	largeReply    = resource{plain, 20 * mB}
+	hugeReply     = resource{plain, 200 * mB}
+	uploadReply   = resource{afterUpload, small}
+	longHeadReply = resource{longHead, small}
+)
 
 // maxExtraRounds is enough for figures that hardly vary and take seconds each.
 const maxExtraRounds = 3
 
-// A reading is a figure's median for each client, formatted.
-type reading struct {
-	label  string
-	values map[string]string
+// extraClients are the clients that an extra is made for.
+var extraClients = []string{load.Baseline, load.Sluice}
+
+// A finding is what an extra measured, by client.
+type finding struct {
+	extra
+	values  map[string][][]float64 // by round and figure
+	details map[string]string      // of the last round
+}
+
+// value returns a client's median for the i-th figure, formatted.
+func (f finding) value(client string, i int) string {
+	var samples []float64
+	for _, round := range f.values[client] {
+		samples = append(samples, round[i])
+	}
+	return fmt.Sprintf(f.figures[i].format, load.Median(samples))
+}
+
+func (f finding) print(out io.Writer) {
+	fmt.Fprintf(out, "\n%s\n", f.name)
+	for i, figure := range f.figures {
+		fmt.Fprintf(out, "  %-62s", figure.label)
+		for _, client := range extraClients {
+			if f.values[client] != nil {
+				fmt.Fprintf(out, "  %s %-10s", client, f.value(client, i))
+			}
+		}
+		fmt.Fprintln(out)
+	}
+	for _, client := range extraClients {
+		fmt.Fprint(out, f.details[client])
+	}
 }
 
 // A trial is one round of an extra, with a new transport.
@@ -56,165 +109,111 @@ type trial struct {
 	rig       *rig
 	client    string
 	transport load.Transport
+	details   strings.Builder // lines to print below the figures
 }
 
-func (r *rig) measureExtra(ctx context.Context, e extra) ([]reading, error) {
-	if err := pin(r.cores[:1]); err != nil {
-		return nil, err
+func (r *rig) measureExtra(ctx context.Context, e extra) (finding, error) {
+	found := finding{e, map[string][][]float64{}, map[string]string{}}
+	if err := r.useCores(e.twoCores); err != nil {
+		return found, err
 	}
-	readings := make([]reading, len(e.figures))
-	for i, f := range e.figures {
-		readings[i] = reading{fmt.Sprintf("%s: %s", e.protocol, f.label), map[string]string{}}
+	rounds := min(r.rounds, maxExtraRounds)
+	if e.once {
+		rounds = 1
 	}
-	for _, client := range []string{load.Baseline, load.Sluice} {
-		if !r.hasPeer(client) {
-			continue
-		}
-		samples := make([][]float64, len(e.figures))
-		for range min(r.rounds, maxExtraRounds) {
-			t := &trial{e, r, client, load.NewTransport(client, load.Settings{TLS: r.cert.ClientConfig()})}
-			values, err := e.measure(ctx, t)
-			t.transport.Close()
+	for range rounds {
+		for _, client := range extraClients {
+			if !r.hasPeer(client) {
+				continue
+			}
+			t := &trial{extra: e, rig: r, client: client}
+			values, err := t.run(ctx)
 			if err != nil {
-				return nil, fmt.Errorf("%s: %w", client, err)
+				return found, fmt.Errorf("%s: %w", client, err)
 			}
-			for i, v := range values {
-				samples[i] = append(samples[i], v)
-			}
-		}
-		for i, f := range e.figures {
-			readings[i].values[client] = fmt.Sprintf(f.format, load.Median(samples[i]))
+			found.values[client] = append(found.values[client], values)
+			found.details[client] = t.details.String()
 		}
 	}
-	return readings, nil
+	return found, nil
 }
 
-// get returns a GET of size bytes from the trial's port of server.
-func (t *trial) get(ctx context.Context, server load.Addresses, size int) (*http.Request, error) {
-	return http.NewRequestWithContext(ctx, http.MethodGet, t.protocol.Origin(server[t.protocol])+load.PayloadPath(size), nil)
-}
-
-// A receiver checks and closes responses, and allocates nothing.
-type receiver struct {
-	checker load.Checker
-	buffer  [32 << 10]byte
-}
-
-func (r *receiver) finish(resp *http.Response, size int) error {
-	defer resp.Body.Close()
-	if err := load.RequireOK(resp.StatusCode); err != nil {
-		return err
-	}
-	r.checker = load.Checker{}
-	if err := load.ReadInto(&r.checker, resp.Body, r.buffer[:]); err != nil {
-		return err
-	}
-	return r.checker.End(size)
-}
-
-func (r *receiver) fetch(transport http.RoundTripper, req *http.Request, size int) error {
-	resp, err := transport.RoundTrip(req)
-	if err != nil {
-		return err
-	}
-	return r.finish(resp, size)
-}
-
-// ownAllocations counts the allocations of RoundTrip, Read and Close alone, by
-// sending one request again and again.
-func ownAllocations(ctx context.Context, t *trial) ([]float64, error) {
-	req, err := t.get(context.Background(), t.rig.nginx, t.reply)
-	if err != nil {
-		return nil, err
-	}
-	in := new(receiver)
-	call := func(uint64) (int, error) { return http.StatusOK, in.fetch(t.transport, req, t.reply) }
-	plan := load.Plan{Callers: 1, WarmupCalls: 100, Duration: t.rig.duration}
-	result := load.Run(ctx, plan, t.transport.Client(func() load.Call { return call }))
-	return []float64{float64(result.Mallocs) / float64(result.Responses)}, requireSuccess(result)
-}
-
-// idleCost opens connections by leaving responses unread, lets them all fall
-// idle, and sees how much the process has grown.
-func idleCost(ctx context.Context, t *trial) ([]float64, error) {
-	const conns = 500
-	req, err := t.get(ctx, t.rig.nginx, t.reply)
-	if err != nil {
-		return nil, err
-	}
-	in, responses := new(receiver), make([]*http.Response, conns)
-	bytesBefore, goroutinesBefore := footprint()
-	for i := range responses {
-		if responses[i], err = t.transport.RoundTrip(req); err != nil {
-			return nil, err
-		}
-	}
-	for _, resp := range responses {
-		if err := in.finish(resp, t.reply); err != nil {
-			return nil, err
-		}
-	}
-	clear(responses)
-	bytes, goroutines := footprint()
-	runtime.KeepAlive(in)
-	runtime.KeepAlive(responses)
-
-	// Had the transport dropped any, using as many again would dial.
-	for range conns {
-		resp, err := t.transport.RoundTrip(req)
-		if err != nil {
-			return nil, err
-		}
-		defer in.finish(resp, t.reply)
-	}
-	if opened := t.transport.Opened(); opened != conns {
-		return nil, fmt.Errorf("%d connections were opened, want %d", opened, conns)
-	}
-	return []float64{(bytes - bytesBefore) / conns, (goroutines - goroutinesBefore) / conns}, nil
-}
-
-// footprint returns the live heap and stacks, and the number of goroutines.
-func footprint() (bytes, goroutines float64) {
-	time.Sleep(50 * time.Millisecond) // for goroutines that are on their way out
-	for range 3 {                     // a sync.Pool takes two collections to empty
-		runtime.GC()
-	}
-	var m runtime.MemStats
-	runtime.ReadMemStats(&m)
-	return float64(m.HeapAlloc + m.StackInuse), float64(runtime.NumGoroutine())
-}
-
-// farDownload times a download through the delaying relay, on a connection
-// that has carried one small response.
-func farDownload(ctx context.Context, t *trial) ([]float64, error) {
+func (t *trial) run(ctx context.Context) ([]float64, error) {
+	t.transport = t.newTransport()
+	defer t.transport.Close()
+	defer context.AfterFunc(ctx, t.transport.Close)() // so that an interrupt ends a long burst
 	ctx, cancel := context.WithTimeout(ctx, 2*deadline)
 	defer cancel()
-	if observe := t.rig.observer(t.client); observe != nil {
-		defer observe()()
-	}
-	var took time.Duration
-	for _, size := range []int{small, t.reply} {
-		req, err := t.get(ctx, t.rig.relay.Distant, size)
-		if err != nil {
-			return nil, err
-		}
-		start := time.Now()
-		if err := new(receiver).fetch(t.transport, req, size); err != nil {
-			return nil, err
-		}
-		took = time.Since(start)
-	}
-	return []float64{took.Seconds()}, nil
+	return t.measure(ctx, t)
 }
 
-func printReadings(out io.Writer, readings []reading) {
-	for _, r := range readings {
-		fmt.Fprintf(out, "  %-48s", r.label)
-		for _, client := range load.Transports {
-			if value, ok := r.values[client]; ok {
-				fmt.Fprintf(out, "  %s %s", client, value)
-			}
+func (t *trial) newTransport() load.Transport {
+	settings := load.Settings{TLS: t.rig.cert.ClientConfig()}
+	if t.balanced {
+		for i := range h2Hosts {
+			settings.Backends = append(settings.Backends, hostIP(i))
 		}
-		fmt.Fprintln(out)
 	}
+	return load.NewTransport(t.client, settings)
+}
+
+// profile adds what follows to the CPU profile, if one is wanted.
+func (t *trial) profile() (stop func()) {
+	if observe := t.rig.observer(t.client); observe != nil {
+		return observe()
+	}
+	return func() {}
+}
+
+// url returns the URL of res at addr.
+func (t *trial) url(addr string, res resource) string { return t.protocol.Origin(addr) + res.path() }
+
+// open returns the response to a GET, with its body unread.
+func (t *trial) open(ctx context.Context, url string) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return nil, err
+	}
+	return t.transport.RoundTrip(req)
+}
+
+// openAndRead is open, followed by a checked read of the body's first size bytes.
+func (t *trial) openAndRead(ctx context.Context, url string, size int) (*http.Response, error) {
+	resp, err := t.open(ctx, url)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := io.CopyN(new(load.Checker), resp.Body, int64(size)); err != nil {
+		resp.Body.Close()
+		return nil, err
+	}
+	return resp, nil
+}
+
+// fetch sends an API call, a POST if it has a body, and checks the whole reply.
+func fetch(transport http.RoundTripper, url string, body []byte, replySize int) error {
+	request := load.Request{Method: http.MethodGet, URLs: []string{url}, Header: apiHeader, Body: body, Timeout: 2 * deadline, Check: true, ReplySize: replySize}
+	if body != nil {
+		request.Method = http.MethodPost
+	}
+	_, err := request.Call(transport.RoundTrip)(0)
+	return err
+}
+
+var apiHeader = load.APIHeader()
+
+// inParallel runs n copies of do at once, and returns how many failed and the
+// error of one of them.
+func inParallel(n int, do func() error) (failed int, err error) {
+	results := make(chan error, n)
+	for range n {
+		go func() { results <- do() }()
+	}
+	for range n {
+		if result := <-results; result != nil {
+			failed++
+			err = result
+		}
+	}
+	return failed, err
 }

@@ -13,6 +13,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -37,6 +38,7 @@ func runIfChild() {
 	load.Server.RunIfChild()
 	relayChild.RunIfChild()
 	roundChild.RunIfChild()
+	proxyChild.RunIfChild()
 }
 
 // options is the command line.
@@ -63,7 +65,7 @@ func parseOptions(args []string) (*options, error) {
 	flags.IntVar(&o.rounds, "rounds", 5, "interleaved rounds")
 	flags.DurationVar(&o.duration, "duration", 250*time.Millisecond, "measured time of one client in one round")
 	flags.StringVar(&o.cpuProfile, "cpuprofile", "", "write a CPU profile of sluice's rounds to `file`")
-	flags.StringVar(&o.writeDir, "write", "", "regenerate the table in `dir`/performance.md, and performance.svg")
+	flags.StringVar(&o.writeDir, "write", "", "regenerate the tables in `dir`/performance.md and benchmarks.md, and performance.svg")
 	flags.StringVar(&o.against, "against", "", "compare sluice with the one in another build of this `program`, in 40 rounds of 80ms by default")
 	flags.Parse(args)
 	if o.against != "" {
@@ -102,8 +104,12 @@ func parseOptions(args []string) (*options, error) {
 	if !o.hasPeer(load.Sluice) || !o.hasPeer(load.Baseline) {
 		return nil, errors.New("-write needs sluice and baseline in -peers")
 	}
-	_, _, err := readAroundTable(o.writeDir) // fail now, not after the run
-	return o, err
+	for _, page := range []string{summaryPage, fullPage} {
+		if _, _, err := readAroundTable(filepath.Join(o.writeDir, page)); err != nil {
+			return nil, err // now, not after the run
+		}
+	}
+	return o, nil
 }
 
 func (o *options) choose(pattern string) error {
@@ -113,12 +119,14 @@ func (o *options) choose(pattern string) error {
 	}
 	var names []string
 	for _, e := range extras {
-		if names = append(names, e.name); match.MatchString(e.name) {
+		names = append(names, e.name)
+		if match.MatchString(e.name) {
 			o.extras = append(o.extras, e)
 		}
 	}
 	for _, w := range workloads {
-		if names = append(names, w.name); match.MatchString(w.name) {
+		names = append(names, w.name)
+		if match.MatchString(w.name) {
 			o.workloads = append(o.workloads, w)
 		}
 	}
@@ -132,7 +140,7 @@ func (o *options) choose(pattern string) error {
 type results struct {
 	setup    string // hardware, versions and rounds
 	rows     []row
-	readings []reading
+	findings []finding
 }
 
 // A row is a workload's figures.
@@ -166,13 +174,12 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	// The extras go first: goroutines left for reuse by a load would be
 	// missing from the memory that idle connections are seen to take.
 	for _, e := range o.extras {
-		readings, err := r.measureExtra(ctx, e)
+		found, err := r.measureExtra(ctx, e)
 		if err != nil {
 			return fmt.Errorf("%s: %w", e.name, err)
 		}
-		fmt.Fprintf(out, "\n%s\n", e.name)
-		printReadings(out, readings)
-		res.readings = append(res.readings, readings...)
+		found.print(out)
+		res.findings = append(res.findings, found)
 	}
 	for _, w := range o.workloads {
 		summaries, err := r.measure(ctx, w)

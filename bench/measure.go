@@ -49,11 +49,7 @@ func requireSuccess(result load.Result) error {
 
 // prepare moves this process to the workload's cores, and builds its job.
 func (r *rig) prepare(w workload) (j *job, err error) {
-	cores := r.cores[:1]
-	if w.twoCores {
-		cores = r.cores[:2]
-	}
-	if err := pin(cores); err != nil {
+	if err := r.useCores(w.twoCores); err != nil {
 		return nil, err
 	}
 	debug.FreeOSMemory() // or the runtime would return the last workload's during this one

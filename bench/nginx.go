@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -19,14 +20,19 @@ import (
 
 const (
 	echoModule       = "/usr/lib/nginx/modules/ngx_http_echo_module.so"
-	nginxConnections = 4096
+	nginxConnections = 16384
+	// nginx listens on this many loopback IPs.
+	h1Hosts = 1000
+	h2Hosts = 300
+	// streamLimit is that of the second HTTP/2 port.
+	streamLimit = 100
 	// inlineLimit is the longest text that is put in the configuration, from
 	// where nginx serves it fastest.
 	inlineLimit = 1000
 )
 
 // The limits are high enough that nginx never closes a connection or refuses
-// a stream during a round.
+// a stream during a round, except on the port that has streamLimit.
 const nginxConfig = `
 load_module %[1]s;
 daemon off;
@@ -46,10 +52,8 @@ http {
 	ssl_protocols TLSv1.3;
 	ssl_certificate cert.pem;
 	ssl_certificate_key key.pem;
-	server {
-		root .;
+	root .;
 %[3]s
-	}
 }
 `
 
@@ -64,11 +68,17 @@ func findNginx() (string, error) {
 	return path, nil
 }
 
-// hostAddress returns the i-th loopback address with the port of addr.
-// The first is 127.0.0.1.
-func hostAddress(addr string, i int) string {
+// hostIP returns the i-th loopback IP. The first is 127.0.0.1.
+func hostIP(i int) netip.Addr {
+	return netip.AddrFrom4([4]byte{127, 0, byte(i / 250), byte(1 + i%250)})
+}
+
+// hostAddress returns the i-th loopback IP with the port of addr.
+func hostAddress(addr string, i int) string { return withHost(addr, hostIP(i).String()) }
+
+func withHost(addr, host string) string {
 	_, port, _ := net.SplitHostPort(addr)
-	return fmt.Sprintf("127.0.%d.%d:%s", i/250, 1+i%250, port)
+	return net.JoinHostPort(host, port)
 }
 
 func (r *rig) startNginx(launcher []string) error {
@@ -76,11 +86,11 @@ func (r *rig) startNginx(launcher []string) error {
 	if r.nginx, err = freeAddresses(); err != nil {
 		return err
 	}
-	directives, err := r.serverDirectives()
+	locations, err := r.locations()
 	if err != nil {
 		return err
 	}
-	config := fmt.Appendf(nil, nginxConfig, echoModule, nginxConnections, strings.Join(directives, "\n"))
+	config := fmt.Appendf(nil, nginxConfig, echoModule, nginxConnections, r.serverBlocks(locations))
 	for name, content := range map[string][]byte{"nginx.conf": config, "cert.pem": r.cert.Cert, "key.pem": r.cert.Key} {
 		if err := os.WriteFile(filepath.Join(r.dir, name), content, 0o600); err != nil {
 			return err
@@ -118,7 +128,7 @@ func (r *rig) startNginx(launcher []string) error {
 
 func freeAddresses() (load.Addresses, error) {
 	addrs := load.Addresses{}
-	for _, protocol := range load.Protocols {
+	for _, protocol := range append(slices.Clip(load.Protocols), h2Limited) {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
 		if err != nil {
 			return nil, err
@@ -129,27 +139,35 @@ func freeAddresses() (load.Addresses, error) {
 	return addrs, nil
 }
 
-// serverDirectives returns the sockets and locations that the chosen workloads
-// and extras need.
-func (r *rig) serverDirectives() ([]string, error) {
-	hosts := 1
+// serverBlocks returns nginx's two servers, which differ in their stream limit.
+func (r *rig) serverBlocks(locations []string) string {
+	listen := func(port load.Protocol, hosts int, options string) (directives []string) {
+		for i := range hosts {
+			directives = append(directives, fmt.Sprintf("listen %s %s backlog=4096;", hostAddress(r.nginx[port], i), options))
+		}
+		return directives
+	}
+	return strings.Join(slices.Concat(
+		[]string{"server {"}, listen(h1, h1Hosts, ""), listen(h1s, 1, "ssl"), listen(h2, h2Hosts, "ssl http2"), locations,
+		[]string{"}", "server {", fmt.Sprintf("http2_max_concurrent_streams %d;", streamLimit)}, listen(h2Limited, h2Hosts, "ssl http2"), locations,
+		[]string{"}"},
+	), "\n")
+}
+
+// locations returns the directives that serve what the chosen workloads and
+// extras ask for.
+func (r *rig) locations() ([]string, error) {
 	resources := map[resource]bool{{plain, small}: true}
 	for _, w := range r.workloads {
-		hosts = max(hosts, w.hosts)
 		resources[w.resource()] = true
 	}
 	for _, e := range r.extras {
-		resources[resource{plain, e.reply}] = true
+		for _, res := range e.resources {
+			resources[res] = true
+		}
 	}
 
-	directives := []string{
-		fmt.Sprintf("listen %s ssl backlog=4096;", r.nginx[h1s]),
-		fmt.Sprintf("listen %s ssl http2 backlog=4096;", r.nginx[h2]),
-		fmt.Sprintf("add_header %s $http_x_request_id;", load.IDHeader),
-	}
-	for i := range hosts {
-		directives = append(directives, fmt.Sprintf("listen %s backlog=4096;", hostAddress(r.nginx[h1], i)))
-	}
+	directives := []string{fmt.Sprintf("add_header %s $http_x_request_id;", load.IDHeader)}
 	for name, values := range load.ReplyHeader {
 		directives = append(directives, fmt.Sprintf("add_header %s '%s';", name, values[0]))
 	}
@@ -176,6 +194,14 @@ func (r *rig) handler(res resource) (string, error) {
 		return fmt.Sprintf("echo_sleep %g; echo_exec @%s;", backendDelay.Seconds(), res.path()), nil
 	case afterUpload:
 		return fmt.Sprintf("echo_read_request_body; echo_exec @%s;", res.path()), nil
+	case longHead:
+		// Every value is new in each response, so that no cache can share it.
+		fields := `add_header ETag '"$request_id"';`
+		for i := range 23 {
+			fields += fmt.Sprintf("add_header X-Policy-%02d '${request_id}%x';", i, load.Payload(77))
+		}
+		handler, err := r.handler(resource{plain, res.size})
+		return fields + handler, err
 	case chunked:
 		var echoes strings.Builder
 		for chunk := range slices.Chunk(load.Payload(res.size), inlineLimit) {

@@ -30,7 +30,7 @@ var peers = []peer{
 	{"fasthttp", fasthttpName, func(w workload) bool { return w.protocol != h2 && w.direct() }, fasthttpRound},
 	{"socket", socketName, func(w workload) bool { return w.protocol != h2 && w.simple() }, socketRound},
 	{"h2load", h2loadName, func(w workload) bool { return w.protocol == h2 && w.simple() && w.rate == 0 }, h2loadRound},
-	{"generator", generatorName, func(w workload) bool { return w.rate > 0 }, generatorRound},
+	{"generator", generatorName, func(w workload) bool { return w.rate > 0 && w.direct() }, generatorRound},
 }
 
 func peerKeys() string {

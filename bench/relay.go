@@ -12,29 +12,35 @@ import (
 // relayRoundTrip is the latency that the delaying relay adds.
 const relayRoundTrip = 90 * time.Millisecond
 
-// relayAddresses says where the go-betweens in front of nginx listen.
-type relayAddresses struct {
-	Proxy   string         // a CONNECT proxy
-	Distant load.Addresses // nginx, relayRoundTrip away
+// relayTargets are the servers that the go-betweens lead to.
+type relayTargets struct {
+	Proxied string
+	Distant []string
 }
 
-var relayChild = load.Child[load.Addresses, relayAddresses]{Role: "relay", Listen: listenRelays}
+// relayAddresses says where the go-betweens listen.
+type relayAddresses struct {
+	Proxy   string            // a CONNECT proxy
+	Distant map[string]string // by server: the same one, relayRoundTrip away
+}
 
-func listenRelays(nginx load.Addresses) (relayAddresses, error) {
-	addrs := relayAddresses{Distant: load.Addresses{}}
+var relayChild = load.Child[relayTargets, relayAddresses]{Role: "relay", Listen: listenRelays}
+
+func listenRelays(targets relayTargets) (relayAddresses, error) {
+	addrs := relayAddresses{Distant: map[string]string{}}
 	proxy, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return addrs, err
 	}
 	addrs.Proxy = proxy.Addr().String()
-	go http.Serve(proxy, tunnelTo(nginx[h1s]))
+	go http.Serve(proxy, tunnelTo(targets.Proxied))
 
-	for protocol, target := range nginx {
+	for _, target := range targets.Distant {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
 		if err != nil {
 			return addrs, err
 		}
-		addrs.Distant[protocol] = listener.Addr().String()
+		addrs.Distant[target] = listener.Addr().String()
 		go func() {
 			for {
 				client, err := listener.Accept()

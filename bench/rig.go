@@ -44,8 +44,9 @@ func (r *rig) start() (err error) {
 	if r.nginxBin, err = findNginx(); err != nil {
 		return err
 	}
-	if _, err := exec.LookPath("h2load"); err != nil && r.hasPeer(h2loadName) {
-		return errors.New("h2load is missing: run `apt-get install nghttp2-client`, or leave it out of -peers")
+	needsH2load := r.hasPeer(h2loadName) || slices.ContainsFunc(r.workloads, func(w workload) bool { return w.via == proxyProcess })
+	if _, err := exec.LookPath("h2load"); err != nil && needsH2load {
+		return errors.New("h2load is missing: run `apt-get install nghttp2-client`, or do without it in -peers and the proxy-process rows")
 	}
 	if r.cores, err = allowedCores(); err != nil {
 		return err
@@ -65,7 +66,7 @@ func (r *rig) start() (err error) {
 		return err
 	}
 
-	onServerCore := []string{"taskset", "--cpu-list", strconv.Itoa(r.cores[len(r.cores)-1])}
+	onServerCore := r.onServerCore()
 	if err := r.startNginx(onServerCore); err != nil {
 		return err
 	}
@@ -74,17 +75,31 @@ func (r *rig) start() (err error) {
 		return err
 	}
 	r.cleanups = append(r.cleanups, stop)
-	if r.relay, stop, err = relayChild.Start(r.nginx, onServerCore...); err != nil {
+	targets := relayTargets{Proxied: r.nginx[h1s], Distant: []string{r.nginx[h1s], r.nginx[h2], r.goServer[h2]}}
+	if r.relay, stop, err = relayChild.Start(targets, onServerCore...); err != nil {
 		return err
 	}
 	r.cleanups = append(r.cleanups, stop)
 	return nil
 }
 
+// onServerCore returns the command that runs another on the servers' core.
+func (r *rig) onServerCore() []string {
+	return []string{"taskset", "--cpu-list", strconv.Itoa(r.cores[len(r.cores)-1])}
+}
+
 func (r *rig) close() {
 	for _, cleanup := range slices.Backward(r.cleanups) {
 		cleanup()
 	}
+}
+
+// useCores confines this process to the first core, or the first two.
+func (r *rig) useCores(two bool) error {
+	if two {
+		return pin(r.cores[:2])
+	}
+	return pin(r.cores[:1])
 }
 
 // shareFileLimit lets nginx inherit the limit on open files that the Go runtime

@@ -28,7 +28,6 @@ func socketRound(ctx context.Context, j *job) (load.Result, error) {
 		conns []net.Conn
 	)
 	tlsConfig := j.rig.cert.ClientConfig()
-	tlsConfig.ServerName = target.Hostname()
 	dial := func() (net.Conn, error) {
 		conn, err := net.Dial("tcp", target.Host)
 		if err != nil {

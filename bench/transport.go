@@ -17,13 +17,21 @@ import (
 // transportRound returns the round of a peer that is an http.RoundTripper.
 func transportRound(name string) func(context.Context, *job) (load.Result, error) {
 	return func(ctx context.Context, j *job) (load.Result, error) {
-		transport := load.NewTransport(name, j.settings())
-		plan := j.plan
-		plan.Observe = j.rig.observer(name)
-		return load.Run(ctx, plan, transport.Client(func() load.Call {
-			return j.request.Call(j.via.sender(transport.RoundTripper))
-		})), nil
+		return j.runTransport(ctx, name, j.rig.observer(name))
 	}
+}
+
+// runTransport runs one round through a new transport of the named kind.
+func (j *job) runTransport(ctx context.Context, name string, observe func() (stop func())) (load.Result, error) {
+	if j.via == proxyProcess {
+		return proxyRound(ctx, j, name)
+	}
+	transport := load.NewTransport(name, j.settings())
+	plan := j.plan
+	plan.Observe = observe
+	return load.Run(ctx, plan, transport.Client(func() load.Call {
+		return j.request.Call(j.via.sender(transport.RoundTripper))
+	})), nil
 }
 
 func (j *job) settings() load.Settings {

@@ -12,6 +12,8 @@ const (
 	h1  = load.HTTP1
 	h1s = load.HTTPS
 	h2  = load.HTTP2
+	// h2Limited names nginx's second HTTP/2 port, which has streamLimit.
+	h2Limited load.Protocol = "HTTP/2, limited"
 
 	kB    = 1000
 	mB    = 1000 * kB
@@ -37,13 +39,14 @@ var workloads = []workload{
 	{name: "h1/empty", protocol: h1, callers: 64, reply: 0},
 	{name: "h1/chunked", protocol: h1, callers: 64, reply: 4 * kB, style: chunked},
 	{name: "h1/1000-callers", protocol: h1, callers: 1000, reply: small},
-	{name: "h1/1000-hosts", protocol: h1, callers: 64, reply: small, hosts: 1000},
+	{name: "h1/1000-hosts", protocol: h1, callers: 64, reply: small, hosts: h1Hosts},
 	{name: "h1/slow-backend", protocol: h1, callers: 200, reply: small, style: delayed},
 	{name: "h1/slow-client-timeout", protocol: h1, callers: 200, reply: small, style: delayed, via: clientTimeout},
 	{name: "h1/go-server", protocol: h1, callers: 64, reply: small, goServer: true},
 	{name: "h1/middleware", protocol: h1, callers: 64, reply: small, via: middleware},
 	{name: "h1/middleware-post", protocol: h1, callers: 64, reply: small, upload: 512, via: middleware},
 	{name: "h1/reverse-proxy", protocol: h1, callers: 64, reply: small, via: reverseProxy},
+	{name: "h1/proxy-process", protocol: h1, callers: 50, reply: small, via: proxyProcess, rate: 5000, twoCores: true},
 	{name: "h1/wrapped-conn", protocol: h1, callers: 64, reply: small, via: wrappedConn},
 	{name: "h1/2-cores", protocol: h1, callers: 64, reply: small, twoCores: true},
 	{name: "h1/down-64kB", protocol: h1, callers: 16, reply: 64 * kB},
@@ -72,6 +75,7 @@ var workloads = []workload{
 	{name: "h2/client-timeout", protocol: h2, callers: 100, reply: small, via: clientTimeout, target: 2},
 	{name: "h2/1-caller", protocol: h2, callers: 1, reply: small},
 	{name: "h2/1000-callers", protocol: h2, callers: 1000, reply: small},
+	{name: "h2/300-hosts", protocol: h2, callers: 100, reply: small, hosts: h2Hosts},
 	{name: "h2/gzip-json", protocol: h2, callers: 100, reply: 8 * kB, style: gzipped},
 	{name: "h2/roundtrip", protocol: h2, callers: 100, reply: small, via: roundTrip, headers: noHeaders},
 	{name: "h2/middleware-post", protocol: h2, callers: 100, reply: small, upload: 512, via: middleware},
@@ -79,6 +83,7 @@ var workloads = []workload{
 	{name: "h2/slow-backend", protocol: h2, callers: 200, reply: small, style: delayed},
 	{name: "h2/slow-client-timeout", protocol: h2, callers: 200, reply: small, style: delayed, via: clientTimeout},
 	{name: "h2/go-server", protocol: h2, callers: 100, reply: small, goServer: true},
+	{name: "h2/proxy-process", protocol: h2, callers: 50, reply: small, via: proxyProcess, rate: 5000, twoCores: true},
 	{name: "h2/2-cores", protocol: h2, callers: 100, reply: small, twoCores: true},
 	{name: "h2/down-1MB", protocol: h2, callers: 4, reply: mB},
 	{name: "h2/down-100MB-copy", protocol: h2, callers: 1, reply: 100 * mB, copy: true},
@@ -118,6 +123,7 @@ const (
 	clientTimeout                  // http.Client with Timeout
 	middleware                     // a RoundTripper that clones the request and wraps the bodies
 	reverseProxy                   // httputil.ReverseProxy
+	proxyProcess                   // the same behind an http.Server, in a process that h2load calls
 	connectProxy                   // a CONNECT tunnel
 	wrappedConn                    // a DialContext that returns its own net.Conn type
 )
@@ -150,8 +156,9 @@ const (
 	plain       replyStyle = ""
 	chunked     replyStyle = "chunked"
 	gzipped     replyStyle = "gzip"
-	delayed     replyStyle = "delayed" // by backendDelay
-	afterUpload replyStyle = "upload"  // once the request's body has been read
+	delayed     replyStyle = "delayed"   // by backendDelay
+	afterUpload replyStyle = "upload"    // once the request's body has been read
+	longHead    replyStyle = "long-head" // after 4.8 kB of header fields
 )
 
 // backendDelay is how long the slow backend takes.
@@ -176,6 +183,16 @@ func (w workload) resource() resource {
 		return resource{afterUpload, w.reply}
 	}
 	return resource{w.style, w.reply}
+}
+
+// workloadNamed returns the row of workloads that has the name.
+func workloadNamed(name string) (workload, error) {
+	for _, w := range workloads {
+		if w.name == name {
+			return w, nil
+		}
+	}
+	return workload{}, fmt.Errorf("this build has no workload %s", name)
 }
 
 // huge reports whether one request takes a good part of a round.

@@ -38,9 +38,10 @@ func NewCertificate() (Certificate, error) {
 	}, err
 }
 
-// ClientConfig returns a configuration that trusts c alone.
+// ClientConfig returns a configuration that trusts c alone, under any name
+// or loopback address.
 func (c Certificate) ClientConfig() *tls.Config {
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM(c.Cert)
-	return &tls.Config{RootCAs: roots}
+	return &tls.Config{RootCAs: roots, ServerName: "127.0.0.1"}
 }

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // A Protocol is one of the ways in which the servers can be reached.
@@ -43,6 +44,20 @@ const payloadPrefix = "/payload/"
 // PayloadPath returns the start of the paths that are answered with the first
 // size bytes of the payload.
 func PayloadPath(size int) string { return payloadPrefix + strconv.Itoa(size) + "/" }
+
+// The queries that change how Server behaves.
+const (
+	SlowQuery  = "?slow"  // it takes the request's body slowly
+	QuietQuery = "?quiet" // it sends the payload, but never ends the response
+)
+
+// A slowReader yields at most 16 KiB every 10 ms.
+type slowReader struct{ io.Reader }
+
+func (r slowReader) Read(p []byte) (int, error) {
+	time.Sleep(10 * time.Millisecond)
+	return r.Reader.Read(p[:min(len(p), 16<<10)])
+}
 
 // ReplyHeader is what the servers add to each response, as an API would.
 var ReplyHeader = http.Header{
@@ -89,8 +104,12 @@ func servePayload(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if r.ContentLength != 0 {
+		var body io.Reader = r.Body
+		if strings.HasSuffix(r.RequestURI, SlowQuery) {
+			body = slowReader{body}
+		}
 		buffer := make([]byte, min(uint64(r.ContentLength), 256<<10)) // -1, unknown, gets the most
-		if _, err := io.CopyBuffer(new(Checker), r.Body, buffer); err != nil {
+		if _, err := io.CopyBuffer(new(Checker), body, buffer); err != nil {
 			http.Error(w, err.Error(), http.StatusBadRequest)
 			return
 		}
@@ -99,6 +118,14 @@ func servePayload(w http.ResponseWriter, r *http.Request) {
 	for name, values := range ReplyHeader {
 		header[name] = values
 	}
-	header["Content-Type"], header["Content-Length"], header[IDHeader] = jsonType, []string{length}, r.Header[IDHeader]
+	header["Content-Type"] = jsonType
+	header[IDHeader] = r.Header[IDHeader]
+	if strings.HasSuffix(r.RequestURI, QuietQuery) {
+		WritePayload(w, size)
+		http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+		return
+	}
+	header["Content-Length"] = []string{length}
 	WritePayload(w, size)
 }

@@ -5,7 +5,10 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
+	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/sluice/sluice"
@@ -21,12 +24,19 @@ const (
 // Transports lists the names that NewTransport knows.
 var Transports = []string{Default, Baseline, Sluice}
 
+// BalancedHost is the name that stands for Settings.Backends. The environment's
+// proxy never applies to it.
+const BalancedHost = "localhost"
+
 // Settings are the changes that a load needs in every transport alike.
 type Settings struct {
 	TLS               *tls.Config
 	Proxy             *url.URL                // replaces the environment's, if set
 	WrapConn          func(net.Conn) net.Conn // is applied in DialContext, if set
 	DisableKeepAlives bool
+	// Backends, if set, are the IPs of BalancedHost. sluice balances over them;
+	// net/http, which cannot, dials each in turn.
+	Backends []netip.Addr
 }
 
 // A Transport is a RoundTripper that counts its connections.
@@ -46,6 +56,9 @@ func NewTransport(name string, s Settings) Transport {
 		t.MaxIdleConns, t.MaxIdleConnsPerHost = 0, 1<<20
 	}
 	t.TLSClientConfig, t.DisableKeepAlives, t.Proxy = s.TLS.Clone(), s.DisableKeepAlives, s.proxy()
+	if s.Backends != nil {
+		t.DialContext = dialInTurn(t.DialContext, s.Backends)
+	}
 	opened := new(atomic.Int64)
 	t.DialContext = afterDial(t.DialContext, func(c net.Conn) net.Conn {
 		opened.Add(1)
@@ -62,6 +75,10 @@ func newSluice(s Settings) Transport {
 	t.TLSClientConfig, t.DisableKeepAlives, t.Proxy = s.TLS.Clone(), s.DisableKeepAlives, s.proxy()
 	if s.WrapConn != nil {
 		t.DialContext = afterDial(t.Dialer.DialContext, s.WrapConn)
+	}
+	if s.Backends != nil {
+		t.Balance = true
+		t.Resolver = fixedResolver(s.Backends)
 	}
 	opened := func() int64 {
 		total := t.Stats().Total
@@ -92,4 +109,20 @@ func afterDial(dial dialFunc, then func(net.Conn) net.Conn) dialFunc {
 		}
 		return then(c), nil
 	}
+}
+
+func dialInTurn(dial dialFunc, backends []netip.Addr) dialFunc {
+	var turn atomic.Uint64
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if port, found := strings.CutPrefix(addr, BalancedHost+":"); found {
+			addr = net.JoinHostPort(backends[turn.Add(1)%uint64(len(backends))].String(), port)
+		}
+		return dial(ctx, network, addr)
+	}
+}
+
+type fixedResolver []netip.Addr
+
+func (r fixedResolver) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
+	return slices.Clone(r), nil
 }

@@ -1,0 +1,9 @@
+// This file joins the benchmark in the build that times locks.
+
+package main
+
+import "sync"
+
+func init() {
+	sync.NewMutexTimer = func() sync.MutexTimer { return newHoldTimer() }
+}
