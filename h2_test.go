@@ -10,9 +10,10 @@ import (
 	"testing/synctest"
 
 	"github.com/google/go-cmp/cmp"
-	. "github.com/sluice/sluice/internal/testkit"
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
+
+	. "github.com/sluice/sluice/internal/testkit"
 )
 
 // A frameCase is the frames that answer a request.

@@ -14,16 +14,19 @@ func offer(rt http.RoundTripper, req *http.Request) (_ *http.Response, body io.R
 		resp, err := rt.RoundTrip(req)
 		return resp, req.Body, err
 	}
-	lent, copied := &lentBody{ReadCloser: req.Body}, *req
+	lent := &lentBody{ReadCloser: req.Body}
+	copied := *req
 	copied.Body = lent
 	resp, err := rt.RoundTrip(&copied)
 	if err != http.ErrSkipAltProtocol || !lent.read.Load() && !lent.closed.Load() {
 		return resp, req.Body, err
 	}
-	if lent.Close(); req.GetBody == nil {
+	lent.Close()
+	if req.GetBody == nil {
 		return nil, nil, errors.New("sluice: a registered protocol used the request body and then declined, and there is no GetBody")
 	}
-	if body, err = req.GetBody(); err != nil {
+	body, err = req.GetBody()
+	if err != nil {
 		return nil, nil, err
 	}
 	return nil, body, http.ErrSkipAltProtocol

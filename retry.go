@@ -1,6 +1,7 @@
 package sluice
 
 import (
+	"errors"
 	"math/rand/v2"
 	"time"
 
@@ -10,48 +11,52 @@ import (
 
 // The table in docs/guarantees.md describes this file.
 const (
-	maxRetries       = 7
+	maxRetries = 7
+	// maxBusyRetries gives a server that refuses for now over a minute, as net/http does.
+	maxBusyRetries   = 14
 	immediateRetries = 2
 	firstBackoff     = 20 * time.Millisecond
 	// maxTurnovers bounds the retries that only show connections being replaced.
 	maxTurnovers = 100
 	// maxReroutes bounds the retries after a new connection was lost.
 	maxReroutes = 2
-	// staleRun is how many closed connections in a row condemn the idle rest.
-	staleRun = 8
 )
 
 // A retryBudget counts what one request has spent.
-type retryBudget struct{ retries, turnovers, reroutes, lost int }
+type retryBudget struct{ retries, turnovers, reroutes int }
 
 type retryVerdict struct {
-	again    bool
-	after    time.Duration
-	dropIdle bool // the host's other idle connections are probably dead too
+	again bool
+	after time.Duration
 }
 
 // decide is the one decision on whether to send a request again.
-func (b *retryBudget) decide(r allocation.Report, replayable bool) (v retryVerdict) {
+func (b *retryBudget) decide(r allocation.Report, replayable bool) retryVerdict {
 	unanswered := r.Progress == codec.Unanswered || r.IdleTimeout && r.Pooled
+	safe := r.Progress == codec.Unsent || unanswered && replayable
 	switch {
 	case r.Final:
-		return v
+		return retryVerdict{}
 	case r.Progress == codec.TurnedOver, r.Progress == codec.Unsent && r.Pooled:
 		b.turnovers++
-		return retryVerdict{again: b.turnovers <= maxTurnovers, dropIdle: r.Progress == codec.Unsent && b.turnovers%staleRun == 0}
-	case r.Progress == codec.Refused, r.Misdirected:
-	case unanswered && replayable && r.Pooled:
-		b.lost++
-		v.dropIdle = b.lost > 1
-	case (unanswered && replayable || r.Progress == codec.Unsent) && r.HasAlternative && b.reroutes < maxReroutes:
+		return retryVerdict{again: b.turnovers <= maxTurnovers}
+	case r.Progress == codec.Busy:
+		return b.spend(maxBusyRetries)
+	case r.Progress == codec.Refused, safe && r.Pooled, safe && errors.Is(r.Err, codec.ErrHTTP1Required):
+		return b.spend(maxRetries)
+	case safe && r.HasAlternative && b.reroutes < maxReroutes:
 		b.reroutes++
-	default:
-		return v
+		return b.spend(maxRetries)
 	}
-	if b.retries++; b.retries > immediateRetries {
+	return retryVerdict{}
+}
+
+func (b *retryBudget) spend(limit int) retryVerdict {
+	b.retries++
+	v := retryVerdict{again: b.retries <= limit}
+	if b.retries > immediateRetries {
 		v.after = firstBackoff << (b.retries - immediateRetries - 1)
 	}
-	v.again = b.retries <= maxRetries
 	return v
 }
 

@@ -14,7 +14,8 @@ import (
 // RoundTrip implements [http.RoundTripper]. The connection or stream is held
 // until the response's body is read to its end or closed.
 func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	e, body := t.engine(), req.Body
+	e := t.engine()
+	body := req.Body
 	switch {
 	case t.settings.err != nil:
 		return nil, reject(req, body, t.settings.err)
@@ -42,7 +43,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, reject(req, body, err)
 	}
 	defer head.Free()
-	target, err := t.settings.dialer.Target(req.URL, proxy, head.Upgrade)
+	target, err := t.settings.targetFor(req.URL, proxy, head.Upgrade)
 	if err == nil {
 		err = t.settings.complete(head, &target)
 	}
@@ -54,34 +55,40 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, reject(req, body, err)
 	}
-	resp, mayHaveRun, err := attempt(call, req, head, &target, now)
+	defer call.Leave()
+	resp, mayHaveRun, err := t.attempt(call, req, head, &target, now)
 	if err != nil {
-		return nil, mark(req, call.Fail(err), mayHaveRun)
+		return nil, mark(req, call.Fail(err, mayHaveRun), mayHaveRun)
 	}
 	return resp, nil
 }
 
 // attempt sends the request until it has a response or may not be retried.
-func attempt(call *allocation.Call, req *http.Request, head *codec.Request, target *route.Target, now time.Time) (_ *http.Response, mayHaveRun bool, err error) {
+func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *codec.Request, target *route.Target, now time.Time) (_ *http.Response, mayHaveRun bool, err error) {
 	replayable := head.Idempotent && (!head.HasBody || req.GetBody != nil)
 	var spent retryBudget
 	for ; ; now = time.Now() {
-		a, resp := call.Allocate(target), new(allocation.Response)
+		a := call.Allocate(target)
+		resp := new(allocation.Response)
 		report := a.Run(head, target, resp, now)
-		mayHaveRun = mayHaveRun || report.Progress.MayHaveRun() && !report.Misdirected
+		mayHaveRun = mayHaveRun || report.Progress.MayHaveRun()
 
+		if errors.Is(report.Err, codec.ErrConnectionLost) && report.Progress == codec.Unanswered && t.http2().SendPingTimeout > 0 {
+			report.Final = true
+		}
 		retry := spent.decide(report, replayable)
-		if !retry.again || !call.CanResend() {
+		if errors.Is(report.Err, codec.ErrHTTP1Required) && !t.settings.fallBackToHTTP1(req.URL, target) {
+			retry.again = false
+		}
+		if !retry.again || !call.PrepareResend() {
 			if report.Err != nil {
 				return nil, mayHaveRun, report.Err
 			}
-			delivered, err := a.Deliver(resp)
+			delivered, err := a.Deliver(resp, head.AcceptEncoding != "")
 			return delivered, true, err
 		}
-		if report.Err == nil {
-			a.Discard()
-		}
-		if retry.dropIdle {
+		a.Discard()
+		if report.Pooled && report.Progress == codec.Unanswered && spent.retries > 1 {
 			a.DropIdle()
 		}
 		if err := call.Rewind(); err != nil {

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -18,6 +19,7 @@ import (
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
+	"github.com/sluice/sluice/internal/bounded"
 	"github.com/sluice/sluice/route"
 )
 
@@ -40,10 +42,15 @@ type settings struct {
 	dialer         *route.Dialer
 	acceptEncoding string
 	singleUse      bool
+	// http1Hosts are those that have answered HTTP_1_1_REQUIRED.
+	http1Hosts *bounded.Map[route.Address, struct{}]
 }
+
+const maxHTTP1Hosts = 1024
 
 func (t *Transport) readSettings() settings {
 	s := settings{err: t.check(), proxy: t.Proxy, dialer: t.routeDialer(), singleUse: t.DisableKeepAlives}
+	s.http1Hosts = bounded.New[route.Address, struct{}](maxHTTP1Hosts)
 	var names []string
 	for _, d := range t.decoders() {
 		names = append(names, d.Encoding)
@@ -62,8 +69,6 @@ func (t *Transport) check() error {
 		problem = "MaxQueuedPerHost is negative"
 	case t.BodyIdleTimeout < 0:
 		problem = "BodyIdleTimeout is negative"
-	case t.Protocols != nil && *t.Protocols == http.Protocols{}:
-		problem = "Protocols is empty"
 	case t.Balance && t.DialTLSContext != nil:
 		problem = "Balance cannot choose IPs for DialTLSContext"
 	case t.Balance && t.DialContext != nil && t.Resolver == nil:
@@ -85,18 +90,38 @@ func (t *Transport) check() error {
 // protocols follows net/http's rules, under which customising the dial or TLS
 // turns HTTP/2 off unless it is asked for.
 func (t *Transport) protocols() (p http.Protocols) {
-	if slices.Contains(strings.Split(os.Getenv("GODEBUG"), ","), "http2client=0") {
-		p.SetHTTP1(true)
-		return p
-	}
-	if t.Protocols != nil {
-		return *t.Protocols
-	}
 	p.SetHTTP1(true)
-	_, hasH2 := t.TLSNextProto["h2"]
-	customised := t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
-	p.SetHTTP2(hasH2 || t.TLSNextProto == nil && (t.ForceAttemptHTTP2 || !customised))
+	switch {
+	case godebug("http2client") == "0":
+	case t.Protocols != nil && *t.Protocols != http.Protocols{}:
+		return *t.Protocols
+	case t.Protocols != nil:
+	case t.TLSNextProto != nil:
+		p.SetHTTP2(t.TLSNextProto["h2"] != nil)
+	default:
+		customised := t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
+		p.SetHTTP2(t.ForceAttemptHTTP2 || !customised)
+	}
 	return p
+}
+
+// godebug returns a GODEBUG setting. The environment overrides what the
+// program was built with, by //go:debug lines or go.mod.
+func godebug(name string) (value string) {
+	settings := os.Getenv("GODEBUG")
+	if build, ok := debug.ReadBuildInfo(); ok {
+		for _, s := range build.Settings {
+			if s.Key == "DefaultGODEBUG" {
+				settings = s.Value + "," + settings
+			}
+		}
+	}
+	for setting := range strings.SplitSeq(settings, ",") {
+		if v, found := strings.CutPrefix(setting, name+"="); found {
+			value = v
+		}
+	}
+	return value
 }
 
 func (t *Transport) http2() http.HTTP2Config { return *cmp.Or(t.HTTP2, &http.HTTP2Config{}) }
@@ -121,13 +146,13 @@ func withinOr(value, least, most, otherwise int) int {
 }
 
 // decoders lists the caller's first, so that one of them can replace gzip's.
-func (t *Transport) decoders() (all []allocation.Decoder) {
+func (t *Transport) decoders() (all []Decoder) {
 	if t.DisableCompression {
 		return nil
 	}
-	for _, d := range append(slices.Clone(t.Decoders), Decoder(allocation.Gzip)) {
-		if !slices.ContainsFunc(all, func(other allocation.Decoder) bool { return strings.EqualFold(other.Encoding, d.Encoding) }) {
-			all = append(all, allocation.Decoder(d))
+	for _, d := range append(slices.Clone(t.Decoders), allocation.Gzip) {
+		if !slices.ContainsFunc(all, func(other Decoder) bool { return strings.EqualFold(other.Encoding, d.Encoding) }) {
+			all = append(all, d)
 		}
 	}
 	return all
@@ -136,7 +161,6 @@ func (t *Transport) decoders() (all []allocation.Decoder) {
 func (t *Transport) engineConfig() allocation.Config {
 	return allocation.Config{
 		Dialer:          t.settings.dialer,
-		HealthChecks:    t.http2().SendPingTimeout > 0,
 		HeaderTimeout:   max(t.ResponseHeaderTimeout, 0),
 		ContinueTimeout: t.ExpectContinueTimeout,
 		BodyIdleTimeout: t.BodyIdleTimeout,
@@ -158,6 +182,27 @@ func (s *settings) proxyFor(req *http.Request) (*url.URL, error) {
 		return nil, nil
 	}
 	return s.proxy(req)
+}
+
+// targetFor returns where a request for u goes. proxy may be nil.
+func (s *settings) targetFor(u, proxy *url.URL, http1Only bool) (route.Target, error) {
+	target, err := s.dialer.Target(u, proxy, http1Only)
+	if _, required := s.http1Hosts.Get(target.Address); required && err == nil {
+		return s.dialer.Target(u, proxy, true)
+	}
+	return target, err
+}
+
+// fallBackToHTTP1 changes target, and those of later requests to its host, to
+// use HTTP/1. It reports whether Protocols allows that.
+func (s *settings) fallBackToHTTP1(u *url.URL, target *route.Target) bool {
+	next, err := s.dialer.Target(u, target.ProxyURL, true)
+	if !s.dialer.HTTP1 || err != nil {
+		return false
+	}
+	s.http1Hosts.Put(target.Address, struct{}{})
+	*target = next
+	return true
 }
 
 // complete adds to a request what the transport and its proxy need.

@@ -23,46 +23,45 @@ type Stats struct {
 	Hosts map[string]Counts `json:"hosts"`
 }
 
-// Counts describes the connections to one host, or to all.
-type Counts struct {
-	HTTP1   ConnCounts `json:"http1"`   // open HTTP/1 connections
-	HTTP2   ConnCounts `json:"http2"`   // open HTTP/2 connections
-	Dialing int        `json:"dialing"` // dials in progress
-	Streams int        `json:"streams"` // requests that hold a connection
-	Waiting int        `json:"waiting"` // requests that wait for one
+// Counts describes the connections to one host, or to all. Its fields are
+//
+//	HTTP1, HTTP2 ConnCounts             // open connections
+//	Other        map[string]ConnCounts  // those of any further protocol, by Response.Proto
+//	Dialing      int                    // dials in progress
+//	Streams      int                    // requests that hold a connection
+//	Waiting      int                    // requests that wait for one
+//	Waits        uint64                 // finished waits, for a dial or in the queue
+//	WaitTime     time.Duration          // their total length
+//	Dials        uint64                 // dials started
+//	DialFailures uint64                 // dials that failed on every route
+//	Reuses       uint64                 // attempts that were not a connection's first
+//	Retries      uint64                 // attempts that were not a request's first
+//	Leaks        uint64                 // response bodies that were never closed
+//	Closes       map[CloseReason]uint64 // closed connections
+type Counts = pool.Counts
 
-	Waits        uint64                 `json:"waits"`         // finished waits, for a dial or in the queue
-	WaitTime     time.Duration          `json:"wait_time_ns"`  // their total length
-	Dials        uint64                 `json:"dials"`         // dials started
-	DialFailures uint64                 `json:"dial_failures"` // dials that failed on every route
-	Reuses       uint64                 `json:"reuses"`        // attempts that were not a connection's first
-	Retries      uint64                 `json:"retries"`       // attempts that were not a request's first
-	Leaks        uint64                 `json:"leaks"`         // response bodies that were never closed
-	Closes       map[CloseReason]uint64 `json:"closes"`        // closed connections
-}
+// ConnCounts counts open connections by state. Its fields are
+//
+//	Active   int // in use
+//	Idle     int // waiting for a request
+//	Draining int // in use, and closing when their requests end
+type ConnCounts = pool.ConnCounts
 
-// ConnCounts counts open connections by state.
-type ConnCounts struct {
-	Active   int `json:"active"`   // in use
-	Idle     int `json:"idle"`     // waiting for a request
-	Draining int `json:"draining"` // in use, and closing when their requests end
-}
-
-// A CloseReason says why a connection left the pool.
-type CloseReason string
+// A CloseReason is a string that says why a connection left the pool.
+type CloseReason = codec.CloseReason
 
 // The reasons for which a connection leaves the pool.
 const (
-	CloseIdleTimeout  = CloseReason(codec.IdleTimeout)  // IdleConnTimeout or the server's Keep-Alive timeout passed
-	CloseIdleLimit    = CloseReason(codec.IdleLimit)    // too many were idle, or another HTTP/2 connection made it needless
-	CloseLifetime     = CloseReason(codec.Lifetime)     // MaxConnLifetime passed
-	CloseByServer     = CloseReason(codec.ByServer)     // the server closed it, said that it would, or wrote to it while it was idle
-	CloseByClient     = CloseReason(codec.ByClient)     // CloseIdleConnections, Close, Shutdown, Request.Close or DisableKeepAlives
-	CloseAborted      = CloseReason(codec.Aborted)      // its HTTP/1 request was cancelled, timed out or left unread
-	CloseBroken       = CloseReason(codec.Broken)       // an I/O or protocol error, or bytes after a response
-	CloseUnresponsive = CloseReason(codec.Unresponsive) // an HTTP/2 ping went unanswered
-	CloseRebalanced   = CloseReason(codec.Rebalanced)   // under Balance, its IP left DNS or another IP needed its place
-	CloseUpgraded     = CloseReason(codec.Upgraded)     // a 101 response handed it to the caller
+	CloseIdleTimeout  CloseReason = "idle_timeout" // IdleConnTimeout or the server's Keep-Alive timeout passed
+	CloseIdleLimit    CloseReason = "idle_limit"   // too many were idle, or another HTTP/2 connection made it needless
+	CloseLifetime     CloseReason = "lifetime"     // MaxConnLifetime passed
+	CloseByServer     CloseReason = "server"       // the server closed it, said that it would, or wrote to it while it was idle
+	CloseByClient     CloseReason = "client"       // CloseIdleConnections, Close, Shutdown, Request.Close or DisableKeepAlives
+	CloseAborted      CloseReason = "aborted"      // its HTTP/1 request was cancelled, timed out or left unread
+	CloseBroken       CloseReason = "broken"       // an I/O or protocol error, or bytes after a response
+	CloseUnresponsive CloseReason = "unresponsive" // an HTTP/2 ping went unanswered
+	CloseRebalanced   CloseReason = "rebalanced"   // under Balance, its IP left DNS or another IP needed its place
+	CloseUpgraded     CloseReason = "upgraded"     // a 101 response handed it to the caller
 )
 
 // A ConnEventKind says what happened to a connection.
@@ -70,9 +69,9 @@ type ConnEventKind string
 
 // The kinds of [ConnEvent].
 const (
-	ConnOpened = ConnEventKind(pool.Opened)
-	ConnClosed = ConnEventKind(pool.Closed)
-	DialFailed = ConnEventKind(pool.DialFailed)
+	ConnOpened ConnEventKind = "opened"
+	ConnClosed ConnEventKind = "closed"
+	DialFailed ConnEventKind = "dial_failed"
 )
 
 // A ConnEvent is what [Transport.OnConnEvent] is told.
@@ -101,23 +100,20 @@ func (t *Transport) Stats() Stats {
 	return s
 }
 
-func exportCounts(c *pool.Counts) Counts {
-	closes := make(map[CloseReason]uint64, len(c.Closes))
-	for reason, n := range c.Closes {
-		closes[CloseReason(reason)] = n
+// exportCounts gives c a Closes map, which callers may add to and JSON shows as {}.
+func exportCounts(c *Counts) Counts {
+	if c.Closes == nil {
+		c.Closes = map[CloseReason]uint64{}
 	}
-	return Counts{
-		HTTP1: ConnCounts(c.HTTP1), HTTP2: ConnCounts(c.HTTP2),
-		Dialing: c.Dialing, Streams: c.Streams, Waiting: c.Waiting,
-		Waits: c.Waits, WaitTime: c.WaitTime, Dials: c.Dials, DialFailures: c.DialFailures,
-		Reuses: c.Reuses, Retries: c.Retries, Leaks: c.Leaks, Closes: closes,
-	}
+	return *c
 }
 
 func exportEvent(e pool.Event) ConnEvent {
-	event := ConnEvent{Kind: ConnEventKind(e.Kind), Host: e.Address.String(), Duration: e.Duration, Reason: CloseReason(e.Reason), Err: e.Err}
+	event := ConnEvent{Kind: ConnEventKind(e.Kind), Host: e.Address.String(), Duration: e.Duration, Reason: e.Reason, Err: e.Err}
 	if e.Conn != nil {
-		event.RemoteAddr, event.Protocol = e.Conn.Codec.Info().NetConn.RemoteAddr(), e.Conn.Codec.Info().Protocol
+		info := e.Conn.Codec.Info()
+		event.RemoteAddr = info.NetConn.RemoteAddr()
+		event.Protocol = info.Protocol
 	}
 	return event
 }

@@ -10,17 +10,16 @@ package sluice
 import (
 	"context"
 	"crypto/tls"
-	"io"
 	"maps"
 	"net"
 	"net/http"
-	"net/netip"
 	"net/url"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/allocation"
+	"github.com/sluice/sluice/route"
 )
 
 // Transport is an [http.RoundTripper] with a connection pool. The zero value
@@ -69,7 +68,7 @@ type Transport struct {
 	// "Expect: 100-continue" waits for the server's consent. Zero sends it at once.
 	ExpectContinueTimeout time.Duration
 	// TLSNextProto is read only as a switch: a non-nil map turns HTTP/2 on if
-	// it has an "h2" entry and off if not. Its functions are never called.
+	// its "h2" entry is not nil and off if not. Its functions are never called.
 	TLSNextProto map[string]func(authority string, c *tls.Conn) http.RoundTripper
 	// ProxyConnectHeader is sent to proxies with CONNECT.
 	ProxyConnectHeader http.Header
@@ -135,21 +134,20 @@ type Transport struct {
 	registered atomic.Pointer[map[string]http.RoundTripper] // replaced, never changed
 }
 
-// A Resolver finds a host's IP addresses. [*net.Resolver] is one.
-type Resolver interface {
-	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
-}
+// A Resolver finds a host's IP addresses. [*net.Resolver] is one. Its method is
+//
+//	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
+type Resolver = route.Resolver
 
 // A Decoder undoes one content coding. The packages under decoders/ provide
-// zstd and brotli.
-type Decoder struct {
-	// Encoding is the coding's name in Accept-Encoding and Content-Encoding.
-	Encoding string
-	// NewReader returns a reader of what r decodes to. It is called at the
-	// first read of a body that is not empty. The reader is closed once, and
-	// never during a Read.
-	NewReader func(r io.Reader) (io.ReadCloser, error)
-}
+// zstd and brotli. Its fields are
+//
+//	Encoding  string // the coding's name in Accept-Encoding and Content-Encoding
+//	NewReader func(r io.Reader) (io.ReadCloser, error)
+//
+// NewReader is called at the first read of a body that is not empty. Its reader
+// is closed once, and never during a Read.
+type Decoder = allocation.Decoder
 
 // New returns the counterpart of [http.DefaultTransport]: it uses the
 // environment's proxy and HTTP/2, and has the same dial, handshake and
@@ -229,7 +227,7 @@ func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error 
 	if err != nil {
 		return err
 	}
-	target, err := t.settings.dialer.Target(req.URL, proxy, false)
+	target, err := t.settings.targetFor(req.URL, proxy, false)
 	if err != nil {
 		return err
 	}

@@ -13,26 +13,32 @@ import (
 	"github.com/sluice/sluice/route"
 )
 
-// A StreamAllocation is one attempt at a call. It holds a connection from Run
-// until release or fail, whichever comes first, and is never reused.
-type StreamAllocation struct {
-	call     *Call
-	conn     *pool.Conn
-	grant    pool.Grant
-	info     *codec.Info
-	evidence pool.Evidence
-	stream   codec.Stream
-	upload   *upload // nil if the request went out whole
+// A phase is how far an allocation has got. It only moves down this list, in
+// enter and claim.
+type phase uint8
 
-	closeAfter   bool // the request asked for the connection to close
-	askedCodings bool // the transport added Accept-Encoding
-	// What becomes of an upload that outlasts the response.
-	uploadOutlives, uploadUnwanted bool
+const (
+	unopened phase = iota // only RoundTrip's goroutine can end it
+	awaiting              // its stream is open, and the final head has not come
+	answered              // the final head has
+	released              // its grant has gone back to the pool, or is about to
+)
+
+// A StreamAllocation is one attempt at a call. It holds a grant on a connection
+// from Run until release or fail, whichever comes first, and is never reused.
+type StreamAllocation struct {
+	call   *Call
+	grant  pool.Grant
+	info   *codec.Info
+	stream codec.Stream
+	upload *upload // nil if the request went out whole
+
+	askedClose bool // the request asked for the connection to close
 
 	// The call's lock guards the rest.
-	delivered   bool // the caller has the response, so the call ends with the allocation
-	released    bool
-	cause       error // why it failed
+	phase       phase
+	evidence    pool.Evidence // what the response says of the connection
+	cause       error         // why it failed
 	headerDue   time.Time
 	headerTimer *time.Timer
 }
@@ -43,158 +49,160 @@ type Report struct {
 	Progress       codec.Progress
 	Final          bool // no connection is to blame: a cancel, a timeout, a failed dial, a bad request
 	Pooled         bool // the connection had been used or idle
-	HasAlternative bool // its host has another IP
-	IdleTimeout    bool // the response is a 408 that closes an HTTP/1 connection
-	Misdirected    bool // the response is a 421 on a coalesced connection
+	HasAlternative bool // its host has another route
+	IdleTimeout    bool // the response is a 408 that closes its connection
 }
 
 // Allocate returns the allocation for the call's next attempt.
 func (c *Call) Allocate(target *route.Target) *StreamAllocation {
-	if c.first.call == nil {
-		c.first.call = c
-		return &c.first
+	a := &c.first
+	if a.call != nil {
+		a = new(StreamAllocation)
+		c.engine.Pool.CountRetry(target.Address)
 	}
-	c.engine.Pool.CountRetry(target.Address)
-	return &StreamAllocation{call: c}
+	a.call = c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.current = a
+	return a
 }
 
 // Run sends the request and reads the final head into resp. After a report
 // with no error, the caller must call Deliver or Discard.
 func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *Response, now time.Time) Report {
-	grant, err := a.acquire(target, now)
-	if err != nil {
-		return Report{Err: err, Final: true, Progress: codec.Unsent}
+	if err := a.acquire(target, now); err != nil {
+		return Report{Err: err, Progress: codec.Unsent, Final: true}
 	}
-	a.conn, a.grant, a.info = grant.Conn, grant, grant.Conn.Codec.Info()
-	report := Report{Pooled: grant.Reused || grant.WasIdle, HasAlternative: grant.HasAlternative}
+	report := Report{Pooled: a.grant.Reused || a.grant.WasIdle, HasAlternative: a.grant.HasAlternative}
 	head.Pooled = report.Pooled
-	if report.Err = a.open(head); report.Err != nil {
-		return a.failedToOpen(report)
+	if err := a.open(head); err != nil {
+		return a.failedToOpen(err, report)
 	}
-	if report.Err = a.readFinalHead(&resp.Response); report.Err != nil {
-		return a.failedInFlight(report)
+	if err := a.readFinalHead(&resp.Response); err != nil {
+		return a.failedInFlight(err, report)
 	}
-	resp.TLS, report.Progress = a.info.TLS, codec.Reached
-	switch resp.StatusCode {
-	case http.StatusRequestTimeout:
-		report.IdleTimeout = resp.Close && a.failure() == nil // or the close was our own
-	case http.StatusMisdirectedRequest:
-		if report.Misdirected = grant.Borrowed; report.Misdirected {
-			a.call.mu.Lock()
-			a.evidence = pool.Misdirected
-			a.call.mu.Unlock()
-		}
+	resp.TLS = a.info.TLS
+	report.IdleTimeout = resp.StatusCode == http.StatusRequestTimeout && resp.Close
+	evidence := pool.Answered
+	if resp.StatusCode == http.StatusMisdirectedRequest && a.grant.Borrowed {
+		evidence = pool.Misdirected
+		report.Progress = codec.Refused
+	}
+	if cause := a.enter(answered, evidence); cause != nil {
+		return a.failedInFlight(cause, report)
+	}
+	if a.upload != nil {
+		a.upload.heed(&resp.Response)
 	}
 	return report
 }
 
-// acquire gets a connection and tells the trace.
-func (a *StreamAllocation) acquire(target *route.Target, now time.Time) (pool.Grant, error) {
+// enter moves the allocation on, and returns an error if it has failed or its call has been aborted.
+func (a *StreamAllocation) enter(next phase, evidence pool.Evidence) error {
+	a.call.mu.Lock()
+	defer a.call.mu.Unlock()
+	if a.phase == released {
+		return a.cause
+	}
+	a.phase = next
+	a.evidence = evidence
+	if next == awaiting {
+		a.armHeaderTimerLocked()
+	} else {
+		a.stopHeaderTimerLocked()
+	}
+	return a.call.cause
+}
+
+// acquire gets a grant and tells the trace.
+func (a *StreamAllocation) acquire(target *route.Target, now time.Time) error {
 	c := a.call
-	if c.trace == nil {
-		return c.awaitGrant(target, now)
-	}
-	if c.trace.GetConn != nil {
+	if c.trace != nil && c.trace.GetConn != nil {
 		c.trace.GetConn(net.JoinHostPort(c.engine.config.Dialer.FirstHop(target)))
+		now = time.Now()
 	}
-	for {
-		grant, err := c.awaitGrant(target, time.Now())
-		if err != nil {
-			return grant, err
-		}
-		// The codec would find a dead connection too, but only after the trace had seen it.
-		if grant.WasIdle && !grant.Conn.Codec.Alive() {
-			c.engine.Pool.Release(grant, pool.Result{Outcome: codec.Outcome{Retire: codec.ByServer}})
-			continue
-		}
-		if c.trace.GotConn != nil {
-			c.trace.GotConn(httptrace.GotConnInfo{Conn: grant.Conn.Codec.Info().NetConn, Reused: grant.Reused, WasIdle: grant.WasIdle, IdleTime: grant.IdleFor})
-		}
-		return grant, nil
-	}
-}
-
-func (c *Call) awaitGrant(target *route.Target, now time.Time) (pool.Grant, error) {
+	traced := c.trace != nil && c.trace.GotConn != nil
 	grant, err := c.engine.Pool.Acquire((*callContext)(c), target, now)
-	// A request that was cancelled in the queue must not be sent.
-	c.abortIfCancelled()
-	if cause := c.abortCause(); cause != nil {
-		if err == nil {
-			c.engine.Pool.Release(grant, pool.Result{})
-		}
-		return grant, cause
+	// Open would find a dead connection too, but only after the trace had seen it.
+	for traced && err == nil && grant.WasIdle && !grant.Conn.Codec.Alive() {
+		c.engine.Pool.Release(grant, pool.Result{Outcome: codec.Outcome{Retire: codec.ByServer}})
+		grant, err = c.engine.Pool.Acquire((*callContext)(c), target, time.Now())
 	}
-	return grant, err
+	if err == nil {
+		a.grant = grant
+		a.info = grant.Conn.Codec.Info()
+		if traced {
+			c.trace.GotConn(httptrace.GotConnInfo{Conn: a.info.NetConn, Reused: grant.Reused, WasIdle: grant.WasIdle, IdleTime: grant.IdleFor})
+		}
+	}
+	// A request that was cancelled while it waited must not be sent.
+	if cause := c.abortIfCancelled(); cause != nil {
+		a.returnUnused(pool.Result{})
+		return cause
+	}
+	return err
 }
-
-type callContext Call
-
-func (c *callContext) Deadline() (time.Time, bool) { return time.Time{}, false }
-func (c *callContext) Done() <-chan struct{}       { return (*Call)(c).whenAborted() }
-func (c *callContext) Value(key any) any           { return c.ctx.Value(key) }
-func (c *callContext) Err() error                  { return (*Call)(c).abortCause() }
 
 // open opens the stream and starts the upload, if there is one.
 func (a *StreamAllocation) open(head *codec.Request) error {
-	c, multiplexed := a.call, a.info.Multiplexed
-	if head.Length < 0 && !multiplexed && !head.Chunked {
+	c := a.call
+	config := &c.engine.config
+	if head.Length < 0 && !a.info.Multiplexed && !head.Chunked {
 		c.dropEmptyBody(head)
 	}
-	if a.closeAfter, a.askedCodings = head.Close, head.AcceptEncoding != ""; head.Close && multiplexed {
-		a.conn.Retire(codec.ByClient)
+	a.askedClose = head.Close
+	if head.Close && a.info.Multiplexed {
+		// HTTP/2 has no "Connection: close", so stop giving this connection new streams.
+		a.grant.Conn.Retire(codec.ByClient)
 	}
 	// On HTTP/1, net/http tells the trace of the wait even if it takes no time.
-	awaitsContinue := head.ExpectContinue && head.HasBody && (c.engine.config.ContinueTimeout > 0 || !multiplexed)
-	if head.Payload = c.payload; awaitsContinue {
+	awaitsContinue := head.ExpectContinue && head.HasBody && (config.ContinueTimeout > 0 || !a.info.Multiplexed)
+	head.Payload = c.payload.bytes
+	if awaitsContinue {
 		head.Payload = nil
 	}
-	stream, uploading, err := a.conn.Codec.Open(c.ctx, head)
+	if config.HeaderTimeout > 0 {
+		head.Watcher = (*headerClock)(a)
+	}
+	stream, uploading, err := a.grant.Conn.Codec.Open((*callContext)(c), head)
 	if err != nil {
 		return err
 	}
-	if a.stream = stream; uploading {
+	a.stream = stream
+	if uploading {
 		a.upload = newUpload(a, head, awaitsContinue)
-		a.upload.finishing.Store(!head.HasBody) // a head too long for one write
 	}
-	if c.trace != nil {
-		if c.trace.WroteHeaders != nil {
-			c.trace.WroteHeaders()
-		}
-		if !uploading && c.trace.WroteRequest != nil {
-			c.trace.WroteRequest(httptrace.WroteRequestInfo{})
-		}
+	if cause := a.enter(awaiting, pool.NoEvidence); cause != nil {
+		a.fail(cause, requestFailed)
 	}
-
-	c.mu.Lock()
-	c.current = a
-	cause := c.cause
-	if !uploading {
-		a.startHeaderTimerLocked()
-	} else if c.source != nil {
-		c.source.inUse = true
-	}
-	c.mu.Unlock()
-	if cause != nil {
-		a.fail(cause, codec.Aborted)
+	if c.trace != nil && c.trace.WroteHeaders != nil {
+		c.trace.WroteHeaders()
 	}
 	if uploading {
 		go a.upload.run()
+	} else {
+		c.traceWroteRequest(nil)
 	}
 	return nil
 }
 
+func (c *Call) traceWroteRequest(err error) {
+	if c.trace != nil && c.trace.WroteRequest != nil {
+		c.trace.WroteRequest(httptrace.WroteRequestInfo{Err: err})
+	}
+}
+
 // readFinalHead passes 1xx responses to the upload and the trace, and returns the next.
 func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
-	trace, limit := a.call.trace, a.call.engine.config.MaxHeadBytes
-	for count := 1; ; count++ {
+	trace := a.call.trace
+	limit := a.call.engine.config.MaxHeadBytes
+	var interim floodMeter
+	for {
 		size, err := a.stream.ReadHead(resp, limit)
-		if err != nil {
+		if err != nil || !codec.Informational(resp.StatusCode) {
 			return err
 		}
-		if !codec.Informational(resp.StatusCode) {
-			break
-		}
-		if count > codec.MaxInformational {
+		if interim.overflows() {
 			return codec.ErrTooManyInterim
 		}
 		if resp.StatusCode == http.StatusContinue {
@@ -209,85 +217,62 @@ func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
 			return err
 		}
 	}
-	if a.upload != nil {
-		// An HTTP/1 connection that stays open is owed the body that the head announced.
-		succeeded := resp.StatusCode < 300
-		closing := a.info.Multiplexed || resp.Close || a.closeAfter
-		a.call.mu.Lock()
-		a.uploadOutlives, a.uploadUnwanted = succeeded && a.info.Multiplexed, !succeeded && closing
-		a.call.mu.Unlock()
-		a.upload.proceed(a.uploadOutlives || !closing)
-	}
-	return nil
 }
 
-func (a *StreamAllocation) failedToOpen(report Report) Report {
-	_, report.Final = errors.AsType[codec.RequestError](report.Err)
+// A floodMeter tells a flood of 1xx responses from a long job's steady "102 Processing".
+type floodMeter struct {
+	count int
+	since time.Time
+}
+
+func (m *floodMeter) overflows() bool {
+	if now := time.Now(); now.Sub(m.since) >= patience {
+		*m = floodMeter{since: now}
+	}
+	m.count++
+	return m.count > codec.MaxInformational
+}
+
+func (a *StreamAllocation) failedToOpen(err error, report Report) Report {
+	report.Err = err
 	report.Progress = codec.Unsent
-	if refusal, ok := errors.AsType[codec.Refusal](report.Err); ok {
+	var result pool.Result
+	refusal, refused := errors.AsType[codec.Refusal](err)
+	_, invalid := errors.AsType[codec.RequestError](err)
+	switch cause := a.call.abortIfCancelled(); {
+	case cause != nil:
+		report.Err = cause
+		report.Final = true
+	case invalid:
+		report.Final = true
+	case refused:
 		report.Progress = refusal.Progress
+	default:
+		result.Evidence = pool.Lost
 	}
-	if !a.info.Multiplexed {
-		a.conn.Retire(closeReason(report.Err))
+	if !a.info.Multiplexed && !invalid {
+		result.Retire = connectionFailed.closeReason(err)
 	}
-	if report.Progress == codec.Unsent && !report.Final {
-		a.evidence = pool.Lost
-	}
-	a.giveBack(codec.Outcome{})
+	a.returnUnused(result)
 	return report
 }
 
-func (a *StreamAllocation) giveBack(outcome codec.Outcome) codec.CloseReason {
-	a.call.mu.Lock()
-	evidence := a.evidence
-	a.call.mu.Unlock()
-	return a.call.engine.Pool.Release(a.grant, pool.Result{Outcome: outcome, Evidence: evidence})
-}
-
-func (a *StreamAllocation) failedInFlight(report Report) Report {
-	if !a.claim(report.Err) {
-		report.Err, report.Final, report.Progress = a.failure(), true, codec.Unanswered
-		return report
+func (a *StreamAllocation) failedInFlight(err error, report Report) Report {
+	// A cancel that nobody has seen yet may be why the read failed.
+	cause := a.call.abortIfCancelled()
+	report.Final = !a.fail(err, connectionFailed) || cause != nil
+	report.Err = a.failure()
+	if cause != nil {
+		report.Err = cause
 	}
+	// Whoever failed the allocation may not have got this far, and Progress is exact only afterwards.
 	a.stream.Abort(report.Err)
 	report.Progress = a.stream.Progress()
-	if report.Progress == codec.Unsent || report.Progress == codec.Unanswered {
-		a.evidence = pool.Lost
-	}
-	a.tearDown(closeReason(report.Err))
-	// Who configures health checks has set a bound on the wait, and looks for this error.
-	report.Final = report.Err == codec.ErrConnectionLost && report.Progress == codec.Unanswered && a.call.engine.config.HealthChecks
-	if cause := a.call.cancellation(); cause != nil {
-		report.Err, report.Final = cause, true
-	}
 	return report
 }
 
-// Discard drops a response, so that the request can be sent again.
-func (a *StreamAllocation) Discard() { a.fail(codec.ErrBodyClosed, codec.ByServer) }
+// Discard drops the response, if any, so that the request can be sent again.
+func (a *StreamAllocation) Discard() { a.fail(codec.ErrServerClosedIdle, connectionFailed) }
 
 // DropIdle closes the idle connections that are like the one that failed a.
-func (a *StreamAllocation) DropIdle() { a.call.engine.Pool.DropIdle(a.conn) }
-
-// startHeaderTimerLocked starts ResponseHeaderTimeout once the request is written.
-func (a *StreamAllocation) startHeaderTimerLocked() {
-	if timeout := a.call.engine.config.HeaderTimeout; timeout > 0 {
-		if a.headerDue = time.Now().Add(timeout); a.call.watched {
-			a.armHeaderTimerLocked()
-		}
-	}
-}
-
-func (a *StreamAllocation) armHeaderTimerLocked() {
-	if a.headerDue.IsZero() || a.delivered || a.released {
-		return
-	}
-	a.headerTimer = time.AfterFunc(time.Until(a.headerDue), func() {
-		a.call.mu.Lock()
-		late := !a.delivered && a.claimLocked(codec.ErrHeaderTimeout)
-		a.call.mu.Unlock()
-		if late {
-			a.tearDown(codec.Aborted)
-		}
-	})
-}
+func (a *StreamAllocation) DropIdle() { a.call.engine.Pool.DropIdle(a.grant.Conn) }

@@ -7,51 +7,75 @@ import (
 	"net/http"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/pool"
 )
 
-// A Response is an http.Response and its body in one allocation.
+// A Response is an http.Response and its body in one heap allocation.
 type Response struct {
 	http.Response
 	body body
 }
 
 // Deliver gives resp its body and hands the allocation to the caller, who
-// releases it by finishing or closing that body.
-func (a *StreamAllocation) Deliver(resp *Response) (*http.Response, error) {
+// releases it by finishing or closing that body. If decode is set, the
+// transport has asked for content codings and so must undo them.
+func (a *StreamAllocation) Deliver(resp *Response, decode bool) (*http.Response, error) {
 	c := a.call
-	c.mu.Lock()
-	cause := a.cause
-	if cause == nil {
-		a.delivered = true
-		a.stopHeaderTimerLocked()
+	upgrading := switchesProtocols(&resp.Response)
+	if upgrading && a.upload != nil {
+		// The connection cannot change hands while the upload is writing to it.
+		a.upload.waitWhileMoving()
+		if !isClosed(a.upload.over) {
+			a.fail(errUploadUnwanted, requestFailed)
+		}
 	}
-	c.mu.Unlock()
-	if cause != nil {
-		return nil, cause
+	if err := a.markDelivered(); err != nil {
+		return nil, err
+	}
+	c.payload.markRead()
+	if c.source != nil {
+		c.source.stopKeeping()
+		if a.upload == nil || isClosed(a.upload.over) {
+			c.source.abandon(c.readPatience(delivered))
+		}
 	}
 
 	resp.Request = c.req
 	switch {
-	case switchesProtocols(&resp.Response):
+	case upgrading:
 		return a.upgrade(&resp.Response)
 	case a.stream.Empty():
 		resp.Body = http.NoBody
 		a.endResponse()
+		if u := a.upload; u != nil && (!isClosed(u.over) || u.loss() != nil) {
+			resp.Body = emptyBody{u}
+		}
 	default:
 		b := &resp.body
-		b.a, b.resp = a, &resp.Response
-		if !c.inBubble {
-			b.guard = newLeakGuard(a)
-		}
-		if resp.Body = b; a.askedCodings {
+		b.allocation.Store(a)
+		b.resp = &resp.Response
+		b.guard = newLeakGuard(a)
+		resp.Body = b
+		if decode {
 			decodeIfEncoded(&resp.Response, b, c.engine.config.Decoders)
 		}
 	}
 	return &resp.Response, nil
+}
+
+// markDelivered ties the call's end to the allocation's, unless that has failed already.
+func (a *StreamAllocation) markDelivered() error {
+	a.call.mu.Lock()
+	defer a.call.mu.Unlock()
+	if a.cause == nil {
+		a.call.state = delivered
+	}
+	return a.cause
 }
 
 func switchesProtocols(resp *http.Response) bool {
@@ -61,69 +85,76 @@ func switchesProtocols(resp *http.Response) bool {
 
 // upgrade takes the connection out of the pool and makes it resp's body.
 func (a *StreamAllocation) upgrade(resp *http.Response) (*http.Response, error) {
-	if a.upload != nil && !a.upload.endsWithin(uploadGrace) {
-		a.fail(errUploadStopped, codec.Aborted)
-	}
-	if !a.claim(nil) {
+	if !a.claim(answered, nil) {
 		return nil, a.failure()
 	}
 	resp.Body = a.stream.Upgrade()
-	a.giveBack(codec.Outcome{Retire: codec.Upgraded})
-	a.call.end()
+	a.giveBack(pool.Result{Outcome: codec.Outcome{Retire: codec.Upgraded}, Evidence: a.evidence})
 	return resp, nil
 }
 
 // body is a response's body. Close may come from any goroutine at any time.
 type body struct {
-	a      *StreamAllocation
-	resp   *http.Response // for its trailers
-	closed atomic.Bool
+	// allocation is nil after Close, so that a response that the caller keeps holds no connection.
+	allocation atomic.Pointer[StreamAllocation]
+	resp       *http.Response // for its trailers
 
 	mu    sync.Mutex // held for the whole of a read
 	err   error      // what ended the body
 	guard *leakGuard
-	idle  idleTimer
+	idle  *time.Timer // runs during a read, under BodyIdleTimeout
 }
 
-// beginRead returns the error of a body that cannot be read.
-func (b *body) beginRead() error {
-	if b.closed.Load() {
-		return codec.ErrBodyClosed
+// beginRead returns the allocation to read from, or the error of a body that cannot be read.
+func (b *body) beginRead() (*StreamAllocation, error) {
+	a := b.allocation.Load()
+	if a == nil {
+		return nil, codec.ErrBodyClosed
 	}
-	if b.err == nil {
-		b.a.call.abortIfCancelled()
-		b.idle.start(b.a)
+	if b.err != nil {
+		return nil, b.err
 	}
-	return b.err
+	if cause := a.call.cancellation(); cause != nil {
+		a.call.abort(cause, callerGaveUp)
+	}
+	if timeout := a.call.engine.config.BodyIdleTimeout; b.idle != nil {
+		b.idle.Reset(timeout)
+	} else if timeout > 0 {
+		b.idle = time.AfterFunc(timeout, a.failAsIdle)
+	}
+	return a, nil
 }
 
 // endRead takes the stream's error and returns the caller's.
-func (b *body) endRead(err error) error {
-	b.idle.stop()
-	switch {
-	case err == nil:
+func (b *body) endRead(a *StreamAllocation, err error) error {
+	if b.idle != nil {
+		b.idle.Stop()
+	}
+	if err == nil {
 		return nil
-	case err == io.EOF:
-		b.copyTrailer()
-		b.a.endResponse()
-	case !b.a.fail(err, closeReason(err)):
-		err = b.a.call.settleTimeout(b.a.failure())
-		if err == io.EOF {
-			err = io.ErrUnexpectedEOF // a context's cause may be anything
+	}
+	b.setEnded(err) // first, since a hook below may panic
+	if err == io.EOF {
+		b.copyTrailer(a)
+		a.endResponse()
+	} else if !a.fail(err, connectionFailed) {
+		b.err = a.call.settleTimeout(a.failure())
+		if b.err == io.EOF {
+			b.err = io.ErrUnexpectedEOF // a context's cause may be anything
 		}
 	}
-	b.setEnded(err)
-	return err
+	return b.err
 }
 
 func (b *body) setEnded(err error) {
 	b.err = err
 	b.guard.disarm()
 	b.guard = nil
+	b.idle = nil
 }
 
-func (b *body) copyTrailer() {
-	if trailer := b.a.stream.Trailer(); b.resp.Trailer != nil {
+func (b *body) copyTrailer(a *StreamAllocation) {
+	if trailer := a.stream.Trailer(); b.resp.Trailer != nil {
 		maps.Copy(b.resp.Trailer, trailer)
 	} else if len(trailer) > 0 {
 		b.resp.Trailer = trailer
@@ -133,11 +164,22 @@ func (b *body) copyTrailer() {
 func (b *body) Read(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if err := b.beginRead(); err != nil {
+	a, err := b.beginRead()
+	if err != nil {
 		return 0, err
 	}
-	n, err := b.a.stream.Read(p)
-	return n, b.endRead(err)
+	n, err := a.stream.Read(p)
+	return n, b.endRead(a, err)
+}
+
+// next returns the next piece, which is valid while the lock is held.
+func (b *body) next() ([]byte, error) {
+	a, err := b.beginRead()
+	if err != nil {
+		return nil, err
+	}
+	piece, err := a.stream.Next()
+	return piece, b.endRead(a, err)
 }
 
 // WriteTo lets io.Copy write straight from the codec's buffers.
@@ -148,47 +190,52 @@ func (b *body) WriteTo(w io.Writer) (total int64, err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for {
-		var piece []byte
-		if err = b.beginRead(); err == nil {
-			piece, err = b.a.stream.Next()
-			err = b.endRead(err)
-		}
+		piece, err := b.next()
 		if err == io.EOF {
 			return total, nil
 		} else if err != nil {
 			return total, err
 		}
 		n, err := w.Write(piece)
-		if total += int64(n); err == nil && n < len(piece) {
-			err = io.ErrShortWrite
-		}
+		total += int64(n)
 		if err != nil {
 			return total, err
+		}
+		if n < len(piece) {
+			return total, io.ErrShortWrite
 		}
 	}
 }
 
-func (b *body) Close() error {
-	if b.closed.Swap(true) {
+// Close returns an error only if it cuts short an upload that the server has accepted.
+func (b *body) Close() (err error) {
+	a := b.allocation.Swap(nil)
+	if a == nil {
 		return nil
 	}
-	a := b.a
 	if !b.mu.TryLock() {
-		a.fail(codec.ErrBodyClosed, codec.Aborted) // unblocks the read in progress
+		a.fail(codec.ErrBodyClosed, requestFailed) // unblocks the read in progress
 		return nil
 	}
 	defer b.mu.Unlock()
-	// After Close the caller may reuse what it was uploading.
-	if u := a.upload; u != nil && !isClosed(u.done) && !(u.finishing.Load() && u.endsWithin(closeGrace)) {
-		a.fail(errUploadStopped, codec.Aborted)
-	}
-	if b.err == nil {
+	switch b.err {
+	case io.EOF:
+	case nil:
 		b.setEnded(codec.ErrBodyClosed)
-		rest := a.stream.Skip()
-		if rest == codec.RestNone {
-			b.copyTrailer()
+		if rest := a.stream.Skip(); rest != codec.RestNone {
+			if a.upload != nil {
+				err = a.stopUpload()
+			}
+			a.abandon(rest)
+			return err
 		}
-		a.abandon(rest)
+		b.copyTrailer(a)
+		a.endResponse()
+	default:
+		return nil
+	}
+	if a.upload != nil {
+		return a.endUpload()
 	}
 	return nil
 }

@@ -1,10 +1,9 @@
 package allocation
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"io"
-	"math"
 	"net/http"
 	"net/http/httptrace"
 	"sync"
@@ -14,104 +13,134 @@ import (
 	"github.com/sluice/sluice/pool"
 )
 
+// A callState is how far a call has got. It only moves down this list.
+type callState uint8
+
+const (
+	attempting callState = iota // RoundTrip has not returned
+	delivered                   // the caller has the response, so the call ends with its allocation
+	detached                    // the caller has closed the response, so its cancels no longer count
+	ended
+)
+
 // A Call is one request, through all its attempts, until it fails or its
 // response ends. Its exported methods are for the goroutine in RoundTrip.
 //
 // Nothing that a Call can reach may refer to the response: see leakGuard.
 type Call struct {
-	engine   *Engine
-	req      *http.Request
-	ctx      context.Context
-	cancel   <-chan struct{} // Request.Cancel
-	trace    *httptrace.ClientTrace
-	inBubble bool // it runs under testing/synctest
-	crowded  bool
-	listed   listed
+	engine  *Engine
+	req     *http.Request
+	ctx     context.Context
+	cancel  <-chan struct{} // Request.Cancel
+	trace   *httptrace.ClientTrace
+	began   time.Time
+	listing listing
 
-	// mu guards the fields below, and the shared ones of the call's
-	// allocations, uploads and source.
+	// The body is one of these, or neither. They change only between attempts.
+	payload payload
+	source  *source
+
+	// mu guards the fields below, and the shared ones of the call's allocations.
 	mu        sync.Mutex
-	current   *StreamAllocation // the latest that has opened a stream
-	source    *source           // the request body, unless it is payload or absent
-	cause     error             // why the call was aborted
-	aborted   chan struct{}     // closed with cause; made when someone needs to wait
-	stopWatch func() bool
-	watched   bool
-	detached  bool // the caller has closed the response, so its cancels no longer count
-	ended     bool
+	state     callState
+	current   *StreamAllocation
+	cause     error         // why the call was aborted
+	aborted   chan struct{} // closed with cause; made when someone needs to wait
+	stopWatch func() bool   // nil until the call has a watcher
 
-	payload []byte           // a body that is in memory: the caller's own bytes
-	first   StreamAllocation // saves most calls an allocation
+	first StreamAllocation // saves most calls a heap allocation
 }
 
 // Begin starts a call, which takes over body. After an error it has not.
+// Otherwise the caller must defer Leave.
 func (e *Engine) Begin(req *http.Request, body io.ReadCloser, head *codec.Request, now time.Time) (*Call, error) {
 	ctx := req.Context()
-	c := &Call{engine: e, req: req, ctx: ctx, cancel: cancelChannel(req), trace: httptrace.ContextClientTrace(ctx)}
-	c.inBubble = now == now.Round(0) // only a bubble's clock has no monotonic reading
+	c := &Call{engine: e, req: req, ctx: ctx, cancel: cancelChannel(req), trace: httptrace.ContextClientTrace(ctx), began: now}
 	if cause := c.cancellation(); cause != nil {
 		return nil, c.settleTimeout(cause)
 	}
 	if err := c.takeBody(body, head); err != nil {
 		return nil, err
 	}
-	// Done is not called on a context with a deadline, as that would allocate its channel.
-	deadline, hasDeadline := ctx.Deadline()
-	needsWatch := hasDeadline || c.cancel != nil || e.config.HeaderTimeout > 0 || ctx.Done() != nil
-	timeLeft := cmp.Or(e.config.HeaderTimeout, math.MaxInt64)
-	if hasDeadline {
-		timeLeft = min(timeLeft, deadline.Sub(now))
-	}
-	ok, watchNow := e.calls.add(c, needsWatch, timeLeft, now)
+	timeLeft, needsWatch := c.firstTimeout(now)
+	admitted, ok := e.calls.add(c, timeLeft, now)
 	if !ok {
 		return nil, pool.ErrClosed
 	}
-	if watchNow {
+	if needsWatch && !admitted.polled {
 		c.watch()
 	}
-	head.Trace, head.Crowded = c.trace, c.crowded
+	head.Trace = c.trace
+	head.Crowded = admitted.crowded
 	return c, nil
 }
 
-// Pause waits before a retry, and returns an error if the call has been aborted.
+// advance moves the call on to a later state, and returns the one that it was in.
+func (c *Call) advance(to callState) (from callState) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	from = c.state
+	c.state = max(from, to)
+	return from
+}
+
+// Pause waits before a retry, and returns an error if the call has been
+// aborted. It leaves the retry at least half the time that the call has.
 func (c *Call) Pause(d time.Duration) error {
+	if deadline, ok := c.ctx.Deadline(); ok {
+		d = min(d, time.Until(deadline)/2)
+	}
 	if d > 0 {
 		closedWithin(c.whenAborted(), d)
 	}
-	c.abortIfCancelled()
-	return c.abortCause()
+	return c.abortIfCancelled()
 }
 
-// Fail ends a call that has no response to give, and returns the error to report.
-func (c *Call) Fail(err error) error {
+// Fail ends a call that has no response to give, and returns the error to
+// report. Unless the request may have run, a body in memory is left unread.
+func (c *Call) Fail(err error, mayHaveRun bool) error {
+	if mayHaveRun {
+		c.payload.markRead()
+	}
 	c.end()
-	// Callers expect the request body to be closed by now, but a Read that
-	// ignores Close must not hold them up.
-	if c.current != nil && c.current.upload != nil {
-		c.current.upload.endsWithin(uploadGrace)
+	// Callers expect the body to be closed by now, but a Read or Close that
+	// blocks must not hold them up.
+	if c.source != nil {
+		closedWithin(c.source.closed, grace)
 	}
 	return c.settleTimeout(err)
 }
 
-// end takes the call off the books. Only its first use has effect.
-func (c *Call) end() {
+var errPanicked = errors.New("sluice: a hook panicked")
+
+// Leave gives back all that the call holds if RoundTrip is returning with
+// neither a response nor an error, because a hook has panicked.
+func (c *Call) Leave() {
 	c.mu.Lock()
-	if c.ended {
-		c.mu.Unlock()
+	state := c.state
+	c.mu.Unlock()
+	if state != attempting {
 		return
 	}
-	c.ended = true
-	stopWatch, src := c.stopWatch, c.source
-	closeNow := src != nil && src.abandonLocked()
-	c.mu.Unlock()
+	defer c.end()
+	if a := c.current; a != nil && !a.fail(errPanicked, requestFailed) {
+		a.returnUnused(pool.Result{})
+	}
+}
 
-	if stopWatch != nil {
-		stopWatch()
+// end takes the call off the books. Only its first use has effect.
+func (c *Call) end() {
+	from := c.advance(ended)
+	if from == ended {
+		return
+	}
+	if c.stopWatch != nil { // it is not set once the call has ended
+		c.stopWatch()
+	}
+	if c.source != nil {
+		c.source.abandon(c.readPatience(from))
 	}
 	if c.engine.calls.remove(c) {
 		c.engine.Pool.Close()
-	}
-	if closeNow {
-		src.body.Close()
 	}
 }

@@ -1,7 +1,9 @@
 package allocation
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"net/http"
 	"time"
 
@@ -36,6 +38,20 @@ func closedWithin(ch <-chan struct{}, d time.Duration) bool {
 	}
 }
 
+// firstTimeout reports whether anything can cancel the call, and if so how soon a timeout can.
+func (c *Call) firstTimeout(now time.Time) (timeLeft time.Duration, cancellable bool) {
+	headerTimeout := c.engine.config.HeaderTimeout
+	timeLeft = cmp.Or(headerTimeout, math.MaxInt64)
+	// Done is asked last, since it makes a context allocate its channel.
+	if deadline, ok := c.ctx.Deadline(); ok {
+		return min(timeLeft, deadline.Sub(now)), true
+	}
+	if c.cancel != nil || headerTimeout > 0 || c.ctx.Done() != nil {
+		return timeLeft, true
+	}
+	return 0, false
+}
+
 // cancellation returns the error of a caller that has given up, or nil.
 func (c *Call) cancellation() error {
 	if c.ctx.Err() != nil {
@@ -47,66 +63,69 @@ func (c *Call) cancellation() error {
 	return nil
 }
 
-// abortIfCancelled acts on a cancel that no watcher has seen yet.
-func (c *Call) abortIfCancelled() {
+// abortIfCancelled acts on a cancel that no watcher has seen yet. It returns
+// the cause if the call has been aborted, for whatever reason.
+func (c *Call) abortIfCancelled() error {
 	if cause := c.cancellation(); cause != nil {
-		c.abort(cause)
+		c.abort(cause, callerGaveUp)
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cause
 }
 
 // watch has the call aborted as soon as its caller gives up or its response is late.
 func (c *Call) watch() {
-	var stop func() bool
-	if c.cancel == nil {
-		stop = context.AfterFunc(c.ctx, c.abortIfCancelled)
-	} else {
-		ended := make(chan struct{})
-		stop = func() bool { close(ended); return true }
-		go func() {
-			select {
-			case <-c.ctx.Done():
-			case <-c.cancel:
-			case <-ended:
-				return
-			}
-			c.abortIfCancelled()
-		}()
-	}
+	stop := c.startWatcher()
 	c.mu.Lock()
-	ended := c.ended
-	if c.watched, c.stopWatch = true, stop; c.current != nil {
+	live := c.state != ended
+	if live {
+		c.stopWatch = stop
 		c.current.armHeaderTimerLocked()
 	}
 	c.mu.Unlock()
-	if ended {
+	if !live {
 		stop()
+	}
+}
+
+func (c *Call) startWatcher() (stop func() bool) {
+	if c.cancel == nil {
+		return context.AfterFunc(c.ctx, func() { c.abortIfCancelled() })
+	}
+	stopped := make(chan struct{})
+	go func() {
+		select {
+		case <-c.ctx.Done():
+		case <-c.cancel:
+		case <-stopped:
+			return
+		}
+		c.abortIfCancelled()
+	}()
+	return func() bool {
+		close(stopped)
+		return true
 	}
 }
 
 // abort stops the call in whatever phase it is. Once its connection has gone
 // back to the pool there is nothing left to abort.
-func (c *Call) abort(cause error) {
+func (c *Call) abort(cause error, why fault) {
 	c.mu.Lock()
-	if c.cause != nil || c.ended || c.detached && cause != error(errAborted) {
+	if c.cause != nil || c.state == ended || c.state == detached && why == callerGaveUp {
 		c.mu.Unlock()
 		return
 	}
-	if c.cause = cause; c.aborted != nil {
+	c.cause = cause
+	if c.aborted != nil {
 		close(c.aborted)
 	}
 	a := c.current
 	c.mu.Unlock()
-	if a != nil && cause == error(errAborted) {
-		a.fail(cause, codec.ByClient)
-	} else if a != nil {
-		a.fail(cause, codec.Aborted)
+	if a != nil {
+		a.fail(cause, why)
 	}
-}
-
-func (c *Call) abortCause() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.cause
 }
 
 // whenAborted returns a channel that closes when the call is aborted.
@@ -114,11 +133,29 @@ func (c *Call) whenAborted() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.aborted == nil {
-		if c.aborted = make(chan struct{}); c.cause != nil {
+		c.aborted = make(chan struct{})
+		if c.cause != nil {
 			close(c.aborted)
 		}
 	}
 	return c.aborted
+}
+
+// A callContext is a call as the pool and the codecs see it. It has the
+// request's values, and ends when the call is aborted in any way.
+type callContext Call
+
+func (*callContext) Deadline() (time.Time, bool) { return time.Time{}, false }
+func (c *callContext) Done() <-chan struct{}     { return (*Call)(c).whenAborted() }
+func (c *callContext) Value(key any) any         { return c.ctx.Value(key) }
+
+func (c *callContext) Err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.cause != nil {
+		return context.Canceled
+	}
+	return nil
 }
 
 // settleTimeout returns err, after giving http.Client's timer a moment. With
@@ -130,16 +167,10 @@ func (c *Call) settleTimeout(err error) error {
 		return err
 	}
 	// The deadline may instead be the caller's own, and then the wait is wasted.
-	// It is short for as long as that was so the last time.
-	steps := 50
-	if c.engine.ownDeadlines.Load() {
-		steps = 3
-	}
-	// In steps, so that a process that was suspended does not wake up with the time gone.
-	fired := false
-	for ; steps > 0 && !fired; steps-- {
-		fired = closedWithin(c.cancel, time.Millisecond)
-	}
+	// So the long wait is skipped if that was so the last time.
+	fired := !c.engine.ownDeadlines.Load() && closedWithin(c.cancel, grace)
+	// A process that was paused wakes up with the first wait gone.
+	fired = fired || closedWithin(c.cancel, grace/16)
 	c.engine.ownDeadlines.Store(!fired)
 	return err
 }

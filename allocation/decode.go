@@ -7,30 +7,13 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/klauspost/compress/gzip"
-
 	"github.com/sluice/sluice/codec"
 )
 
-// A Decoder undoes a content coding.
+// A Decoder undoes one content coding. The root package exports and documents it.
 type Decoder struct {
 	Encoding  string
 	NewReader func(r io.Reader) (io.ReadCloser, error)
-}
-
-// Gzip is the decoder that every transport has.
-var Gzip = Decoder{"gzip", func(r io.Reader) (io.ReadCloser, error) {
-	z := gzipReaders.Get().(*gzipReader)
-	return z, z.Reset(r)
-}}
-
-type gzipReader struct{ gzip.Reader }
-
-var gzipReaders = sync.Pool{New: func() any { return new(gzipReader) }}
-
-func (z *gzipReader) Close() error {
-	gzipReaders.Put(z)
-	return nil
 }
 
 var inputBuffers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, 16<<10) }}
@@ -38,21 +21,41 @@ var inputBuffers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, 1
 // decodeIfEncoded puts a decoder in front of raw if resp has one of the given codings.
 func decodeIfEncoded(resp *http.Response, raw *body, decoders []Decoder) {
 	codings := resp.Header["Content-Encoding"]
-	if len(codings) != 1 {
+	if len(codings) == 0 {
 		return
 	}
-	coding := codings[0]
+	decoder := findDecoder(decoders, codings[0])
+	if decoder == nil {
+		return
+	}
+	decoded := &decodedBody{raw: raw, decoder: decoder}
+	// Further fields come from careless proxies and frameworks. One that names
+	// no coding, such as "identity" or "UTF-8", is ignored as net/http does.
+	for _, coding := range codings[1:] {
+		switch other := findDecoder(decoders, coding); {
+		case other == decoder && strings.EqualFold(decoder.Encoding, Gzip.Encoding):
+			decoded.decoder = &gzipOnceOrTwice
+		case other != nil && other != decoder:
+			return // the caller gets the body as it came, with the fields that say so
+		}
+	}
+	delete(resp.Header, "Content-Encoding")
+	delete(resp.Header, "Content-Length")
+	resp.Body = decoded
+	resp.ContentLength = -1
+	resp.Uncompressed = true
+}
+
+func findDecoder(decoders []Decoder, coding string) *Decoder {
 	if strings.EqualFold(coding, "x-gzip") { // RFC 9110, section 8.4.1.3
 		coding = Gzip.Encoding
 	}
 	for i := range decoders {
 		if strings.EqualFold(coding, decoders[i].Encoding) {
-			delete(resp.Header, "Content-Encoding")
-			delete(resp.Header, "Content-Length")
-			resp.Body, resp.ContentLength, resp.Uncompressed = &decodedBody{raw: raw, decoder: &decoders[i]}, -1, true
-			return
+			return &decoders[i]
 		}
 	}
+	return nil
 }
 
 // A decodedBody holds its decoder only from the first read until the end.
@@ -69,7 +72,8 @@ type decodedBody struct {
 func (d *decodedBody) Read(p []byte) (n int, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.raw.closed.Load() {
+	a := d.raw.allocation.Load()
+	if a == nil {
 		d.end(codec.ErrBodyClosed)
 	}
 	if d.err != nil {
@@ -85,9 +89,10 @@ func (d *decodedBody) Read(p []byte) (n int, err error) {
 		err = d.checkEnd()
 	}
 	if err != nil {
-		if d.end(err); err != io.EOF {
-			d.raw.a.fail(err, codec.Broken)
-		}
+		d.end(err)
+	}
+	if err != nil && err != io.EOF {
+		a.fail(err, connectionFailed)
 	}
 	return n, err
 }
@@ -120,25 +125,27 @@ func (d *decodedBody) checkEnd() error {
 func (d *decodedBody) end(err error) {
 	if d.output != nil {
 		d.output.Close()
+		d.output = nil
 	}
 	if d.input != nil {
 		d.input.Reset(nil)
 		inputBuffers.Put(d.input)
+		d.input = nil
 	}
-	d.input, d.output, d.err = nil, nil, err
+	d.err = err
 }
 
 func (d *decodedBody) Close() error {
-	d.raw.Close()
+	err := d.raw.Close()
 	if d.mu.TryLock() {
 		defer d.mu.Unlock()
 		d.end(codec.ErrBodyClosed)
-		return nil
+		return err
 	}
 	go func() { // once the read in progress has returned
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.end(codec.ErrBodyClosed)
 	}()
-	return nil
+	return err
 }

@@ -1,25 +1,41 @@
-// Package allocation runs requests. A Call is one request from RoundTrip to
-// the end of its response; each attempt at it is a StreamAllocation, which
-// takes a connection from the pool, opens a codec's stream and gives it back.
-// What both protocols need is written here, once.
+// Package allocation runs requests. What every protocol needs is written here,
+// once: cancellation, uploads, 1xx responses, httptrace, decoding and leak
+// detection. It knows protocols only through package codec.
+//
+// Its words, each a type with a lifecycle of its own:
+//
+//   - A [Call] is one request, from RoundTrip to the end of its response.
+//   - A [StreamAllocation] is one attempt at a call. It takes a grant on a
+//     connection from the pool, opens a stream, and gives the grant back.
+//   - A payload is a request body that is in memory, and a source is one that
+//     has to be read. Both belong to the call.
+//   - An upload is one attempt's goroutine that writes the body.
 //
 // It is part of sluice's implementation and may change in any release.
 package allocation
 
 import (
 	"context"
+	"net/http"
 	"sync/atomic"
 	"time"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
 )
 
+const (
+	// grace is how long sluice waits for what should be over at once: the end of
+	// an upload, a Close, the rest of an unwanted body, another goroutine's turn.
+	grace = 50 * time.Millisecond
+	// patience is how long a request body may stand still before sluice goes on without it.
+	patience = time.Second
+)
+
 // Config is a transport's settings, with the defaults filled in.
 type Config struct {
-	Dialer       *route.Dialer
-	HealthChecks bool
-
+	Dialer          *route.Dialer
 	HeaderTimeout   time.Duration
 	ContinueTimeout time.Duration
 	BodyIdleTimeout time.Duration
@@ -33,32 +49,45 @@ type Config struct {
 type Engine struct {
 	Pool   *pool.Pool
 	config Config
-	calls  registry
+	calls  *registry
 
-	ownDeadlines atomic.Bool // see settleTimeout
+	// ownDeadlines is set if the last deadline to pass was not Client.Timeout's. See settleTimeout.
+	ownDeadlines atomic.Bool
 }
 
-// NewEngine returns an engine with an empty pool.
+// NewEngine returns an engine that runs calls on the given pool.
 func NewEngine(connections *pool.Pool, config Config) *Engine {
-	return &Engine{config: config, Pool: connections}
+	return &Engine{Pool: connections, config: config, calls: newRegistry()}
 }
 
 // Preconnect opens up to n connections to t, unless the engine is shutting down.
 func (e *Engine) Preconnect(ctx context.Context, t route.Target, n int) error {
-	if e.calls.isClosed() {
+	if e.calls.closed.Load() {
 		return pool.ErrClosed
 	}
 	return e.Pool.Preconnect(ctx, t, n)
 }
 
-// errAborted is what Close does to a request that may have been sent.
-var errAborted = &MarkedError{Err: pool.ErrClosed}
+// CancelRequest aborts the calls for req.
+func (e *Engine) CancelRequest(req *http.Request) {
+	// http.Client closes Request.Cancel first. That is watched already, so a
+	// wave of timeouts does not search the registry once for each.
+	if isClosed(cancelChannel(req)) {
+		return
+	}
+	for _, c := range e.calls.matching(func(c *Call) bool { return c.req == req }) {
+		c.abort(codec.ErrCanceled, callerGaveUp)
+	}
+}
+
+// errTransportClosed is what Close does to a request that may have been sent.
+var errTransportClosed = &MarkedError{Err: pool.ErrClosed}
 
 // Close refuses new calls, aborts running ones and closes every connection.
 func (e *Engine) Close() {
 	e.calls.close()
 	for _, c := range e.calls.matching(func(*Call) bool { return true }) {
-		c.abort(errAborted)
+		c.abort(errTransportClosed, transportClosed)
 	}
 	<-e.Pool.Close()
 }
@@ -66,17 +95,19 @@ func (e *Engine) Close() {
 // Shutdown refuses new calls and closes every connection once the running
 // ones have ended, even if ctx ends first.
 func (e *Engine) Shutdown(ctx context.Context) error {
-	drained := e.calls.close()
-	select {
-	case <-drained:
-	default:
+	e.calls.close()
+	if !isClosed(e.calls.drained) {
 		e.Pool.CloseIdle()
 		select {
-		case <-drained:
+		case <-e.calls.drained:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
-	<-e.Pool.Close()
+	// Every request has ended, so goodbyes that outlast ctx are no failure.
+	select {
+	case <-e.Pool.Close():
+	case <-ctx.Done():
+	}
 	return nil
 }

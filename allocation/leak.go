@@ -9,8 +9,6 @@ import (
 	"runtime"
 	"strings"
 	"sync"
-
-	"github.com/sluice/sluice/codec"
 )
 
 // A leakGuard is held by a response body and by nothing else, so the collector
@@ -19,9 +17,14 @@ import (
 type leakGuard struct{ *leakRecord }
 
 type leakRecord struct {
-	mu                 sync.Mutex        // orders the cleanup after the last arming
-	a                  *StreamAllocation // nil unless armed
-	method, host, path string            // copied, since the caller may reuse the request
+	mu sync.Mutex // orders the cleanup after the last arming
+	suspect
+}
+
+// A suspect is a response that has not ended. It is zero in a guard that is not armed.
+type suspect struct {
+	a                  *StreamAllocation
+	method, host, path string // copied, since the caller may reuse the request
 	stack              []uintptr
 }
 
@@ -31,11 +34,18 @@ var leakGuards = sync.Pool{New: func() any {
 	return g
 }}
 
+// newLeakGuard returns nil in a testing/synctest bubble, where a cleanup would
+// crash the program by touching the bubble's timers from outside.
 func newLeakGuard(a *StreamAllocation) *leakGuard {
-	g, req := leakGuards.Get().(*leakGuard), a.call.req
+	// Only a bubble's clock has no monotonic reading.
+	if began := a.call.began; began == began.Round(0) {
+		return nil
+	}
+	req := a.call.req
+	g := leakGuards.Get().(*leakGuard)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.a, g.method, g.host, g.path = a, req.Method, req.URL.Host, req.URL.Path
+	g.suspect = suspect{a: a, method: req.Method, host: req.URL.Host, path: req.URL.Path}
 	if a.call.engine.config.LeakStacks {
 		g.stack = make([]uintptr, 32)
 		g.stack = g.stack[:runtime.Callers(3, g.stack)]
@@ -49,7 +59,7 @@ func (g *leakGuard) disarm() {
 		return
 	}
 	g.mu.Lock()
-	g.a, g.method, g.host, g.path, g.stack = nil, "", "", "", nil
+	g.suspect = suspect{}
 	g.mu.Unlock()
 	leakGuards.Put(g)
 }
@@ -67,16 +77,16 @@ func (r *leakRecord) collected() {
 // reclaim has nothing to say of a body whose request was cancelled or closed under a read.
 func (r *leakRecord) reclaim() {
 	a := r.a
-	if !a.claim(errLeaked) {
+	if !a.claim(answered, errLeaked) {
 		return
 	}
-	a.call.engine.Pool.CountLeak(a.conn.Address())
+	a.call.engine.Pool.CountLeak(a.grant.Conn.Address())
 	attrs := []any{"method", cmp.Or(r.method, http.MethodGet), "host", r.host, "path", r.path}
 	if r.stack != nil {
 		attrs = append(attrs, "stack", formatStack(r.stack))
 	}
 	slog.Warn("sluice: response body was never closed; reclaimed its connection", attrs...)
-	a.tearDown(codec.Aborted)
+	a.tearDown(requestFailed)
 }
 
 func formatStack(stack []uintptr) string {

@@ -1,189 +1,132 @@
 package allocation
 
 import (
-	"net/http"
+	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/list"
 )
 
-// Watching a context costs allocations, and watching Request.Cancel costs a
-// goroutine. On a busy transport most calls are over before that could matter,
-// so one timer polls the young calls and starts watching those that last.
-const (
-	pollInterval = 5 * time.Millisecond
-	// pollFor is the age by which polling a call has cost about as much as watching it.
-	pollFor = 50 * time.Millisecond
-	// busyGap is the time between calls below which they share the timer's cost.
-	busyGap = time.Millisecond
-)
-
-// A transport is crowded when this many calls are in flight and they begin this close together.
-const (
-	crowdSize = 8
-	crowdGap  = 100 * time.Microsecond
-)
-
-// A registry lists the calls in flight.
+// A registry lists the calls in flight, for Close, Shutdown and CancelRequest.
+// It has a shard for each processor, so that calls seldom meet at a lock.
 type registry struct {
-	mu        sync.Mutex
-	young     callList // not yet watched
-	others    callList
-	count     int
-	lastBegin time.Time
-	poller    *time.Timer
-	polling   bool
-	drained   chan struct{} // not nil once closed; itself closed when no call is left
+	shards []shard
+
+	closed  atomic.Bool
+	left    atomic.Int64  // calls in shards that have closed, and 1 until all shards have
+	drained chan struct{} // closed when left reaches zero
 }
 
-// A callList is linked through its calls.
-type callList struct{ head *Call }
-
-// listed is a call's place in the registry, whose lock guards it.
-type listed struct {
-	list       *callList
-	prev, next *Call
-	watchAt    time.Time
+type shard struct {
+	mu     sync.Mutex // guards the shard, and the listing of each of its calls
+	calls  list.List[Call]
+	poller poller
+	closed bool
+	_      [64]byte // keeps two shards out of one cache line
 }
 
-func (l *callList) add(c *Call) {
-	c.listed.list, c.listed.prev, c.listed.next = l, nil, l.head
-	if l.head != nil {
-		l.head.listed.prev = c
-	}
-	l.head = c
+// A listing is a call's place in the registry.
+type listing struct {
+	shard     *shard
+	inShard   list.Node[Call]
+	inPoller  list.Node[Call]
+	pollsLeft int
 }
 
-func (l *callList) remove(c *Call) {
-	at := c.listed
-	if at.prev != nil {
-		at.prev.listed.next = at.next
-	} else {
-		l.head = at.next
-	}
-	if at.next != nil {
-		at.next.listed.prev = at.prev
-	}
-	c.listed = listed{}
+func newRegistry() *registry {
+	r := &registry{shards: make([]shard, runtime.GOMAXPROCS(0)), drained: make(chan struct{})}
+	r.left.Store(1)
+	return r
 }
 
-// add lists c unless the registry is closed. If c needs watching and watchNow
-// is false, the registry sees to it before a timeout that is timeLeft away.
-func (r *registry) add(c *Call, needsWatch bool, timeLeft time.Duration, now time.Time) (ok, watchNow bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.drained != nil {
-		return false, false
+// processorNumbers relies on a sync.Pool keeping an item for each processor.
+var (
+	processorNumbers = sync.Pool{New: func() any { return new(lastNumber.Add(1)) }}
+	lastNumber       atomic.Uint32
+)
+
+// localShard returns the shard that the current processor usually gets.
+func (r *registry) localShard() *shard {
+	number := processorNumbers.Get().(*uint32)
+	processorNumbers.Put(number)
+	return &r.shards[*number%uint32(len(r.shards))]
+}
+
+// An admission is what the registry tells a new call.
+type admission struct {
+	polled  bool // the poller looks after its cancellation for now
+	crowded bool // many other calls are being sent on this processor
+}
+
+// crowdSize is how many calls on a busy processor make a crowd.
+const crowdSize = 8
+
+// add lists c, unless the registry is closed. The poller may look after c for
+// as long as pollFor.
+func (r *registry) add(c *Call, pollFor time.Duration, now time.Time) (_ admission, ok bool) {
+	s := r.localShard()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return admission{}, false
 	}
-	// A bubble's clock stands still while a test waits for a cancel to take effect.
-	gap := now.Sub(r.lastBegin)
-	busy := !c.inBubble && gap < busyGap
-	r.count++
-	c.crowded = busy && gap < crowdGap && r.count >= crowdSize
-	if r.lastBegin = now; !needsWatch || !busy || timeLeft <= 2*pollInterval {
-		r.others.add(c)
-		return true, needsWatch
+	c.listing.shard = s
+	s.calls.PushBack(&c.listing.inShard, c)
+	if !s.poller.countCall(now) {
+		return admission{}, true
 	}
-	r.young.add(c)
-	c.listed.watchAt = now.Add(min(pollFor, timeLeft-2*pollInterval))
-	if r.poller == nil {
-		r.poller = time.AfterFunc(pollInterval, r.poll)
-	} else if !r.polling {
-		r.poller.Reset(pollInterval)
-	}
-	r.polling = true
-	return true, false
+	return admission{polled: s.startPolling(c, pollFor), crowded: s.calls.Len() >= crowdSize}, true
 }
 
 // remove reports whether c was the last call of a closed registry.
 func (r *registry) remove(c *Call) (last bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	c.listed.list.remove(c)
-	r.count--
-	return r.drained != nil && r.signalIfDrained()
+	s := c.listing.shard
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.calls.Remove(&c.listing.inShard)
+	if c.listing.inPoller.Listed() {
+		s.poller.calls.Remove(&c.listing.inPoller)
+	}
+	return s.closed && r.countDown()
 }
 
-func (r *registry) signalIfDrained() bool {
-	if r.count > 0 {
-		return false
+// close refuses further calls.
+func (r *registry) close() {
+	first := !r.closed.Swap(true)
+	for i := range r.shards {
+		s := &r.shards[i]
+		s.mu.Lock()
+		if !s.closed {
+			s.closed = true
+			r.left.Add(int64(s.calls.Len()))
+		}
+		s.mu.Unlock()
 	}
-	if r.poller != nil {
-		r.poller.Stop()
+	if first {
+		r.countDown()
+	}
+}
+
+func (r *registry) countDown() (drained bool) {
+	if r.left.Add(-1) > 0 {
+		return false
 	}
 	close(r.drained)
 	return true
 }
 
-// close refuses further calls, and returns a channel that closes when none is left.
-func (r *registry) close() <-chan struct{} {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.drained == nil {
-		r.drained = make(chan struct{})
-		r.signalIfDrained()
-	}
-	return r.drained
-}
-
-func (r *registry) isClosed() bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.drained != nil
-}
-
-func (r *registry) poll() {
-	now := time.Now()
-	var newer, older []*Call
-	r.mu.Lock()
-	for c := r.young.head; c != nil; {
-		next := c.listed.next
-		if now.After(c.listed.watchAt) {
-			r.young.remove(c)
-			r.others.add(c)
-			older = append(older, c)
-		} else {
-			newer = append(newer, c)
-		}
-		c = next
-	}
-	if r.polling = r.young.head != nil; r.polling {
-		r.poller.Reset(pollInterval)
-	}
-	r.mu.Unlock()
-
-	for _, c := range older {
-		c.watch()
-	}
-	for _, c := range newer {
-		if cause := c.cancellation(); cause != nil {
-			go c.abort(cause) // closing a connection may take a while
-		}
-	}
-}
-
 func (r *registry) matching(match func(*Call) bool) (calls []*Call) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, first := range []*Call{r.young.head, r.others.head} {
-		for c := first; c != nil; c = c.listed.next {
+	for i := range r.shards {
+		s := &r.shards[i]
+		s.mu.Lock()
+		for c := range s.calls.All {
 			if match(c) {
 				calls = append(calls, c)
 			}
 		}
+		s.mu.Unlock()
 	}
 	return calls
-}
-
-// CancelRequest aborts the calls for req.
-func (e *Engine) CancelRequest(req *http.Request) {
-	// http.Client closes Request.Cancel first. That is watched already, so a
-	// wave of timeouts does not search the list once for each.
-	if isClosed(cancelChannel(req)) {
-		return
-	}
-	for _, c := range e.calls.matching(func(c *Call) bool { return c.req == req }) {
-		c.abort(codec.ErrCanceled)
-	}
 }

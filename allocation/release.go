@@ -1,46 +1,61 @@
 package allocation
 
 import (
-	"errors"
 	"fmt"
 	"io"
-	"syscall"
 	"time"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/pool"
 )
+
+// A fault says whose doing it is that an allocation failed.
+type fault uint8
 
 const (
-	// uploadGrace is how long an upload gets to end once nothing else is left.
-	uploadGrace = 50 * time.Millisecond
-	// closeGrace is how long closing the response waits for an upload that may
-	// have written its last byte already.
-	closeGrace = 5 * time.Millisecond
+	callerGaveUp     fault = iota // a cancel, or a timeout that the caller set
+	requestFailed                 // its body failed, or its response was not wanted
+	connectionFailed              // the network or the server broke the exchange off
+	transportClosed
 )
 
-var errUploadStopped = errors.New("sluice: the response ended before the request body did")
-
-// claimLocked is the one transition out of a live allocation. It reports
-// whether the caller made it, and so must give the connection back.
-func (a *StreamAllocation) claimLocked(cause error) bool {
-	if a.released {
-		return false
+// closeReason is for a connection that cannot survive an aborted exchange.
+func (f fault) closeReason(cause error) codec.CloseReason {
+	switch {
+	case f == transportClosed:
+		return codec.ByClient
+	case f != connectionFailed:
+		return codec.Aborted
+	case cause == io.EOF, cause == codec.ErrServerClosedIdle, cause == codec.ErrStrayBytes, cause == errUploadUnwanted, codec.IsReset(cause):
+		return codec.ByServer
 	}
-	a.released, a.cause = true, cause
-	a.stopHeaderTimerLocked()
-	return true
+	return codec.Broken
 }
 
-func (a *StreamAllocation) stopHeaderTimerLocked() {
-	if a.headerTimer != nil {
-		a.headerTimer.Stop()
+// evidence is what a failure before any response shows of the connection.
+func (f fault) evidence(progress codec.Progress) pool.Evidence {
+	switch {
+	case f == connectionFailed && (progress == codec.Unsent || progress == codec.Unanswered):
+		return pool.Lost
+	case f == callerGaveUp && progress == codec.Unanswered:
+		return pool.Silent
 	}
+	return pool.NoEvidence
 }
 
-func (a *StreamAllocation) claim(cause error) bool {
+// claim is the one transition out of an allocation whose stream is open. It
+// applies up to the given phase, and reports whether the caller made it, and
+// so must give the grant back. cause is nil for a clean end.
+func (a *StreamAllocation) claim(upTo phase, cause error) bool {
 	a.call.mu.Lock()
 	defer a.call.mu.Unlock()
-	return a.claimLocked(cause)
+	if a.phase == unopened || a.phase > upTo {
+		return false
+	}
+	a.phase = released
+	a.cause = cause
+	a.stopHeaderTimerLocked()
+	return true
 }
 
 // failure returns the cause of an allocation that has failed, or nil.
@@ -50,10 +65,9 @@ func (a *StreamAllocation) failure() error {
 	return a.cause
 }
 
-// fail aborts the exchange, from any goroutine, and reports whether it was
-// still live. why is for an HTTP/1 connection, which cannot survive that.
-func (a *StreamAllocation) fail(cause error, why codec.CloseReason) bool {
-	live := a.claim(cause)
+// fail aborts the exchange, from any goroutine, and reports whether it was still live.
+func (a *StreamAllocation) fail(cause error, why fault) bool {
+	live := a.claim(answered, cause)
 	if live {
 		a.tearDown(why)
 	}
@@ -62,109 +76,86 @@ func (a *StreamAllocation) fail(cause error, why codec.CloseReason) bool {
 
 // tearDown follows a claim with a cause. It waits for neither the upload nor a
 // Read in progress: all that they can still touch is a dead stream.
-func (a *StreamAllocation) tearDown(why codec.CloseReason) {
-	c := a.call
-	a.stream.Abort(a.cause)
+func (a *StreamAllocation) tearDown(why fault) {
 	if a.upload != nil {
-		a.upload.stop()
+		a.upload.advance(over)
 	}
+	a.stream.Abort(a.cause)
+	var outcome codec.Outcome
 	if !a.info.Multiplexed {
-		a.conn.Retire(why)
+		outcome.Retire = why.closeReason(a.cause)
 	}
-	a.giveBack(codec.Outcome{})
-	if a.delivered {
-		c.end()
+	evidence := a.evidence
+	if evidence == pool.NoEvidence {
+		evidence = why.evidence(a.stream.Progress())
 	}
+	a.giveBack(pool.Result{Outcome: outcome, Evidence: evidence})
 }
 
-func closeReason(err error) codec.CloseReason {
-	if err == io.EOF || err == codec.ErrServerClosedIdle || err == codec.ErrStrayBytes || errors.Is(err, syscall.ECONNRESET) {
-		return codec.ByServer
-	}
-	return codec.Broken
+// isLast reports whether RoundTrip has returned with a as its last attempt.
+func (a *StreamAllocation) isLast() bool {
+	a.call.mu.Lock()
+	defer a.call.mu.Unlock()
+	return a.call.state != attempting && a.call.current == a
 }
 
-// endResponse is called once the response has been read to its end.
-func (a *StreamAllocation) endResponse() {
-	switch u := a.upload; {
-	case u == nil || isClosed(u.done):
-		a.release()
-	case a.uploadOutlives:
-		go func() {
-			// The server ends such an upload by closing the stream, which a blocked Read would not notice.
-			a.stream.AwaitClose()
-			a.endUpload()
-		}()
-	case a.uploadUnwanted:
-		a.fail(errUploadStopped, codec.ByServer)
-	default:
-		a.endUpload()
+// giveBack follows every claim. If the caller has the response, it ends the call too.
+func (a *StreamAllocation) giveBack(result pool.Result) codec.CloseReason {
+	if a.isLast() {
+		defer a.call.end() // deferred, since the pool runs a hook that may panic
 	}
+	return a.call.engine.Pool.Release(a.grant, result)
 }
 
-// endUpload releases the connection if the upload ends soon, and stops it if not.
-func (a *StreamAllocation) endUpload() {
-	if a.upload.endsWithin(uploadGrace) {
-		a.release()
-	} else {
-		a.fail(errUploadStopped, codec.Aborted)
+// returnUnused gives back the grant, if any, of an allocation that has opened no stream.
+func (a *StreamAllocation) returnUnused(result pool.Result) {
+	if grant := a.grant; grant.Conn != nil && a.stream == nil {
+		a.grant = pool.Grant{}
+		a.call.engine.Pool.Release(grant, result)
 	}
 }
 
 // release gives back a connection whose response and upload have both ended.
 func (a *StreamAllocation) release() {
-	if !a.claim(nil) {
+	if !a.claim(answered, nil) {
 		return
 	}
-	c, outcome := a.call, a.stream.Finish()
-	if outcome.Retire == codec.ByServer && a.closeAfter {
+	outcome := a.stream.Finish()
+	if outcome.Retire == codec.ByServer && a.askedClose {
 		outcome.Retire = codec.ByClient
 	}
-	closedFor := a.giveBack(outcome)
-	c.end()
+	closedFor := a.giveBack(pool.Result{Outcome: outcome, Evidence: a.evidence})
 
-	if c.trace != nil && c.trace.PutIdleConn != nil && !a.info.Multiplexed && outcome.Retire == "" {
+	if trace := a.call.trace; trace != nil && trace.PutIdleConn != nil && !a.info.Multiplexed && outcome.Retire == "" {
 		var err error
 		if closedFor != "" {
 			err = fmt.Errorf("sluice: connection not kept: %s", closedFor)
 		}
-		c.trace.PutIdleConn(err)
+		trace.PutIdleConn(err)
 	}
 }
-
-const (
-	// drainTime is how long the rest of an unwanted body may take to arrive.
-	drainTime = 50 * time.Millisecond
-	// drainHope is how long other requests wait for a body that may be endless.
-	drainHope = 5 * time.Millisecond
-)
 
 // abandon ends a response that was closed with rest unread, once its upload is
 // over. What can save the connection happens in the background.
 func (a *StreamAllocation) abandon(rest codec.Rest) {
-	switch {
-	case rest == codec.RestNone:
-		a.release()
-		return
-	case rest == codec.RestAbandon || a.failure() != nil:
-		a.fail(codec.ErrBodyClosed, codec.Aborted)
+	if rest == codec.RestAbandon || a.failure() != nil {
+		a.fail(codec.ErrBodyClosed, requestFailed)
 		return
 	}
 	// The request's context is often cancelled just after Close.
-	a.call.mu.Lock()
-	a.call.detached = true
-	a.call.mu.Unlock()
+	a.call.advance(detached)
 	if rest == codec.RestSmall {
-		a.conn.ReturningWithin(drainTime)
+		a.grant.Conn.ReturningWithin(grace)
 	} else {
-		a.conn.ReturningWithin(drainHope)
+		// The body may be endless, so other requests do not count on it for long.
+		a.grant.Conn.ReturningWithin(grace / 10)
 	}
 	go a.drain()
 }
 
 func (a *StreamAllocation) drain() {
-	giveUp := func() { a.fail(codec.ErrBodyClosed, codec.Aborted) }
-	defer time.AfterFunc(drainTime, giveUp).Stop()
+	giveUp := func() { a.fail(codec.ErrBodyClosed, requestFailed) }
+	defer time.AfterFunc(grace, giveUp).Stop()
 	var piece []byte
 	var err error
 	for total := 0; total <= codec.MaxDrain && err == nil; total += len(piece) {

@@ -3,7 +3,6 @@ package allocation
 import (
 	"errors"
 	"io"
-	"os"
 	"sync"
 	"time"
 
@@ -16,70 +15,105 @@ const (
 	// until it proves long and fast enough to be worth a larger buffer.
 	firstReadSize = 32 << 10
 	growAfter     = 128 << 10
-	// maxPiece is the most of an in-memory body that is written at once, and
-	// watchedPiece the most under BodyIdleTimeout, which sees only whole writes.
+	// maxPiece is the most of a payload that is written at once. Under
+	// BodyIdleTimeout it is less, since some connections show only whole writes.
 	maxPiece     = 1 << 20
 	watchedPiece = 16 << 10
-	// endCheckTime is how long a body's last bytes wait to see that no more follow.
-	endCheckTime = 50 * time.Millisecond
 	// headHoldTime is how long a head waits to share a write with a short body.
 	headHoldTime = time.Millisecond
 )
 
-// send writes the body. It returns the body's faults, but not the connection's.
+// send writes the request. It returns the body's faults, but not the connection's.
 func (u *upload) send() error {
-	if u.source == nil {
-		return u.sendPayload(u.a.call.payload)
+	switch {
+	case u.isProbablyInMemory():
+		u.heldHead.start(headHoldTime, func() { u.write(nil) })
+		return u.sendStream()
+	case !u.write(nil) || !u.awaitVerdict():
+		return nil
+	case u.source == nil:
+		return u.sendPayload(u.a.call.payload.bytes)
 	}
-	if handled, err := u.sendFile(); handled {
+	if err := u.sendFile(); err != errors.ErrUnsupported {
 		return err
 	}
 	return u.sendStream()
 }
 
+// isProbablyInMemory recognises a short payload behind middleware that counts
+// its bytes. On HTTP/1 it saves a system call to send it with the head.
+func (u *upload) isProbablyInMemory() bool {
+	return u.source != nil && u.a.call.req.GetBody != nil && 0 < u.length && u.length < firstReadSize &&
+		u.verdict == nil && !u.a.info.Multiplexed
+}
+
 // mayWrite looks for a cancel itself, since a watcher may be late: a producer
 // that stops at the cancel ends its body cleanly, and that must not look complete.
 func (u *upload) mayWrite() bool {
-	if cause := u.a.call.cancellation(); cause != nil && u.writeErr == nil {
-		u.a.fail(cause, codec.Aborted)
-		u.writeErr = cause
+	if u.writeErr == nil {
+		u.writeErr = u.a.call.abortIfCancelled()
 	}
 	return u.writeErr == nil
 }
 
 // write sends p, and the head if that is still to go. It reports whether the upload can go on.
 func (u *upload) write(p []byte) bool {
-	if !u.mayWrite() {
-		return false
+	if u.mayWrite() {
+		u.idle.start()
+		u.wrote(p, u.a.stream.WriteBody(p))
 	}
-	u.idle.start(u.a)
-	u.writeErr = u.a.stream.WriteBody(p)
-	u.idle.stop()
 	return u.writeErr == nil
 }
 
-// finish writes the last piece. The body is closed first, so that it is closed
-// by the time the server can answer.
-func (u *upload) finish(p []byte) error {
-	u.finishing.Store(true)
-	if u.source != nil {
-		if err := u.closeSource(); err != nil {
-			return err
-		}
-	}
+// writeLast sends p and the trailers. It returns an error if those are invalid.
+func (u *upload) writeLast(p []byte) error {
+	u.heldHead.takeBack()
 	trailer, err := codec.TrailerFields(u.trailer) // the values may have been set only now
 	if err != nil || !u.mayWrite() {
 		return err
 	}
-	u.idle.start(u.a)
-	u.writeErr = u.a.stream.WriteLast(p, trailer)
-	u.idle.stop()
+	u.idle.start()
+	u.wrote(p, u.a.stream.WriteLast(p, trailer))
+	u.advance(over)
 	return nil
+}
+
+func (u *upload) wrote(p []byte, err error) {
+	u.idle.stop()
+	u.writeErr = err
+	if err == nil {
+		u.sent.Add(int64(len(p)))
+	}
+}
+
+// finish writes the last piece and closes the body. As in net/http, an error
+// from Close counts only on HTTP/1.
+func (u *upload) finish(p []byte) error {
+	u.advance(finishing)
+	switch {
+	case u.source == nil:
+		return u.writeLast(p)
+	case u.a.info.Multiplexed:
+		defer u.source.close()
+		return u.writeLast(p)
+	case len(u.trailer) == 0: // or Close might be about to set them
+		u.heldLast.start(grace, func() { u.writeLast(p) })
+		defer u.heldLast.takeBack()
+	}
+	// Close comes first, so that its error keeps the body from looking complete.
+	if err := u.source.close(); err != nil {
+		return err
+	}
+	u.heldLast.takeBack()
+	if isClosed(u.over) {
+		return nil // Close was slow, so the piece has gone
+	}
+	return u.writeLast(p)
 }
 
 func (u *upload) sendPayload(p []byte) error {
 	piece := maxPiece
-	if u.a.call.engine.config.BodyIdleTimeout > 0 {
+	if u.idle != nil {
 		piece = watchedPiece
 	}
 	for ; len(p) > piece; p = p[piece:] {
@@ -90,108 +124,91 @@ func (u *upload) sendPayload(p []byte) error {
 	return u.finish(p)
 }
 
-// touch notes that the source is about to be read, unless the allocation has failed.
-func (u *upload) touch(reading bool) error {
-	u.a.call.mu.Lock()
-	defer u.a.call.mu.Unlock()
-	if u.a.cause == nil {
-		u.source.touched, u.source.reading = true, reading
-	}
-	return u.a.cause
-}
-
-func (u *upload) read(p []byte) (int, error) {
-	if err := u.touch(true); err != nil {
-		return 0, err
-	}
-	n, err := u.source.body.Read(p)
-	u.a.call.mu.Lock()
-	u.source.endReadLocked()
-	u.a.call.mu.Unlock()
-	return n, err
-}
-
 // sendFile has the kernel send a file that holds exactly the declared length.
-func (u *upload) sendFile() (handled bool, err error) {
-	file, isFile := unwrap(u.source.body).(*os.File)
-	if !isFile || u.length <= 0 || u.a.call.engine.config.BodyIdleTimeout > 0 {
-		return false, nil
+// If that cannot be done it returns errors.ErrUnsupported, with nothing read.
+func (u *upload) sendFile() error {
+	// Not every system shows sendfile's progress.
+	if u.length <= 0 || u.idle != nil || u.a.info.Multiplexed {
+		return errors.ErrUnsupported
 	}
-	info, statErr := file.Stat()
-	offset, seekErr := file.Seek(0, io.SeekCurrent)
-	if statErr != nil || seekErr != nil || info.Size()-offset != u.length || u.touch(false) != nil {
-		return false, nil
+	file := u.source.lendFile(u.length, u.over)
+	if file == nil {
+		return errors.ErrUnsupported
 	}
-	u.finishing.Store(true)
-	var sent int64
-	switch sent, u.writeErr = u.a.stream.SendFile(file, u.length); {
-	case u.writeErr == errors.ErrUnsupported:
-		u.writeErr = nil
-		u.finishing.Store(false)
-		return false, nil
-	case u.writeErr != nil:
+	sent, err := u.a.stream.SendFile(file, u.length)
+	var fileErr error
+	if err != nil && err != errors.ErrUnsupported {
 		// The error does not say which side it came from, but the file can be asked.
-		if _, err := file.Read(make([]byte, 1)); err != io.EOF {
-			return true, err
-		}
-		return true, nil
-	case sent != u.length:
-		return true, codec.BodyLengthError(u.length, sent)
+		_, fileErr = file.ReadAt(make([]byte, 1), sent)
 	}
-	return true, u.finish(nil)
+	u.source.returnFile(err != errors.ErrUnsupported)
+	u.sent.Add(sent)
+	switch {
+	case err == errors.ErrUnsupported:
+		return err
+	case fileErr != nil && fileErr != io.EOF:
+		return fileErr
+	case err != nil:
+		u.writeErr = err
+		return nil
+	case sent != u.length:
+		return codec.BodyLengthError(u.length, sent)
+	}
+	return u.finish(nil)
 }
 
 func (u *upload) sendStream() error {
 	limit := u.a.call.engine.config.WriteBufferSize
 	size := min(limit, firstReadSize)
 	if u.length > 0 {
+		// One byte more than is declared shows a body that is too long.
 		size = int(min(int64(size)-1, u.length)) + 1
 	}
 	buf := buffer.Get(size)
 	defer func() { buf.Free() }()
-	if u.holdsHead {
-		u.heldHead.start(headHoldTime, func() { u.write(nil) })
-	}
+	defer u.heldHead.takeBack()
 	var total int64
 	for {
-		n, err := u.read(buf.B[:size])
+		n, err := u.source.readAt(buf.B[:size], total, u.over)
 		piece := buf.B[:n]
-		if total += int64(n); total == u.length && err == nil {
+		total += int64(n)
+		if total == u.length && err == nil {
 			var surplus int
 			piece, surplus, err = u.checkEnd(piece)
 			total += int64(surplus)
 		}
-		u.heldHead.takeBack()
 		switch {
 		case u.length >= 0 && (total > u.length || err == io.EOF && total < u.length):
 			return codec.BodyLengthError(u.length, total)
-		case err != nil && err != io.EOF:
-			return err
-		case u.writeErr != nil:
-			return nil
 		case err == io.EOF:
 			return u.finish(piece)
-		case !u.write(piece):
+		case err != nil:
+			return err
+		}
+		u.heldHead.takeBack()
+		if !u.write(piece) {
 			return nil
-		case n == size && size < limit && total >= growAfter:
+		}
+		if n == size && size < limit && total >= growAfter {
 			buf.Free()
-			buf, size = buffer.Get(limit), limit
+			buf = buffer.Get(limit)
+			size = limit
 		}
 	}
 }
 
-// checkEnd reads on after the declared length, holding back the last piece so
-// that a body that is too long never looks complete. The body's producer may
-// be waiting for the response before it ends, so the piece is not held for
-// long. checkEnd returns what it has not sent.
+// checkEnd reads on after the declared length. It holds back the last piece,
+// so that a body that is too long or fails its checksum never looks complete.
+// The body's producer may be waiting for the response before it ends, so the
+// piece is not held for ever. checkEnd returns what it has not sent.
 func (u *upload) checkEnd(last []byte) (unsent []byte, surplus int, err error) {
-	u.heldLast.start(endCheckTime, func() {
+	u.heldLast.start(patience, func() {
 		u.heldHead.takeBack()
 		u.write(last)
 	})
 	var scratch [64]byte
 	for surplus == 0 && err == nil {
-		surplus, err = u.read(scratch[:])
+		surplus, err = u.source.readAt(scratch[:], u.length, u.over)
 	}
 	if u.heldLast.takeBack() {
 		return last, surplus, err
@@ -199,26 +216,32 @@ func (u *upload) checkEnd(last []byte) (unsent []byte, surplus int, err error) {
 	return nil, surplus, err
 }
 
-// A heldWrite waits for a read of the body, and goes ahead if that is slow.
+// A heldWrite waits for the body's Read or Close, and goes ahead if that is slow.
 type heldWrite struct {
 	timer   *time.Timer
-	waiting sync.WaitGroup
+	write   func()
+	pending sync.WaitGroup
 }
 
 func (h *heldWrite) start(wait time.Duration, write func()) {
-	h.waiting.Add(1)
+	h.write = write
+	h.pending.Add(1)
+	if h.timer != nil {
+		h.timer.Reset(wait)
+		return
+	}
 	h.timer = time.AfterFunc(wait, func() {
-		defer h.waiting.Done()
-		write()
+		defer h.pending.Done()
+		h.write()
 	})
 }
 
 // takeBack reports whether it stopped the write. If that has begun, it waits for its end.
 func (h *heldWrite) takeBack() bool {
 	if h.timer != nil && h.timer.Stop() {
-		h.waiting.Done()
+		h.pending.Done()
 		return true
 	}
-	h.waiting.Wait()
+	h.pending.Wait()
 	return false
 }

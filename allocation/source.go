@@ -1,236 +1,234 @@
 package allocation
 
 import (
-	"bytes"
+	"cmp"
+	"errors"
 	"io"
-	"net/http"
-	"reflect"
-	"strings"
+	"os"
+	"sync"
 	"time"
-	"unsafe"
 
-	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/buffer"
 )
 
-// A source is a request body that has to be read. It is closed exactly once,
-// by whoever claims that. The call's lock guards its flags.
+// maxKept is the most of a body with no GetBody that is kept for another attempt.
+const maxKept = 64 << 10
+
+var errUploadStopped = errors.New("sluice: the upload was stopped")
+
+// A sourceState says what is being done to a source.
+type sourceState uint8
+
+const (
+	unread  sourceState = iota
+	reading             // a Read is in progress, and may never return
+	lent                // the kernel is sending it
+	resting             // between Reads
+	closing             // somebody has taken it on to call Close
+)
+
+// A source is a request body that has to be read. It outlives attempts: it
+// keeps the first bytes, so that a later upload can start again from the top.
+// It has one Read in progress at most, and is closed exactly once.
 type source struct {
-	body    io.ReadCloser
-	touched bool // bytes may have been taken from it
-	reading bool // a Read is in progress, and may never return
-	inUse   bool // an upload is running
-	peeked  bool
+	body     io.ReadCloser
+	closed   chan struct{} // closed once Close has returned
+	closeErr error         // set before that
 
-	claimed bool
-	// For a Close in the background:
-	readReturned chan struct{}
-	closing      chan struct{} // closed once that Close has returned
+	mu        sync.Mutex
+	state     sourceState
+	readEnded chan struct{}  // made by whoever waits for the Read in progress
+	taken     int64          // bytes read from body
+	err       error          // what followed them
+	kept      *buffer.Buffer // all of them, or nil
+	keepLimit int64
 }
 
-// claimLocked reports whether the caller must close the body.
-func (s *source) claimLocked() bool {
-	claimed := s.claimed
-	s.claimed = true
-	return !claimed
+// peekSize is how much of any source is kept, so that a peek loses nothing.
+const peekSize = 1
+
+func newSource(body io.ReadCloser, keepLimit int64) *source {
+	return &source{body: body, closed: make(chan struct{}), keepLimit: keepLimit}
 }
 
-// interruptLocked closes a body that is being read, which is the only way to
-// unblock it, unless the Read returns within patience. Close may itself wait
-// for the Read, so it gets a goroutine.
-func (s *source) interruptLocked(patience time.Duration) {
-	if !s.claimLocked() {
-		return
-	}
-	if _, isPipe := s.body.(*io.PipeReader); isPipe {
-		patience = 0
-	}
-	returned := make(chan struct{})
-	s.readReturned, s.closing = returned, make(chan struct{})
-	go func() {
-		defer close(s.closing)
-		if patience > 0 {
-			closedWithin(returned, patience)
+// readAt reads the bytes at offset for an upload, until stop is closed.
+func (s *source) readAt(p []byte, offset int64, stop <-chan struct{}) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for {
+		switch {
+		case isClosed(stop):
+			return 0, errUploadStopped
+		case offset < s.taken && s.kept != nil:
+			return copy(p, s.kept.B[offset:]), nil
+		case offset == s.taken && s.err != nil:
+			return 0, s.err
+		case offset != s.taken || s.state == closing:
+			return 0, errUploadStopped
+		case s.state != reading:
+			return s.readBodyLocked(p, stop)
 		}
-		s.body.Close()
-	}()
+		// A peek, or an earlier attempt's upload, is reading the bytes that we need.
+		ended := s.whenReadEndsLocked()
+		s.mu.Unlock()
+		select {
+		case <-ended:
+		case <-stop:
+		}
+		s.mu.Lock()
+	}
+}
+
+// readBodyLocked gives up the lock while it reads.
+func (s *source) readBodyLocked(p []byte, stop <-chan struct{}) (int, error) {
+	s.state = reading
+	s.mu.Unlock()
+	n, err := s.body.Read(p)
+	s.mu.Lock()
+	// A stopped upload sends nothing more, so its bytes are kept for the next whatever the limit.
+	if s.isWholeLocked() && (s.taken+int64(n) <= s.keepLimit || isClosed(stop)) {
+		s.keepLocked(p[:n])
+	} else {
+		s.forgetLocked()
+	}
+	s.taken += int64(n)
+	s.err = err
+	s.endReadLocked()
+	return n, err
+}
+
+func (s *source) isWholeLocked() bool { return s.taken == 0 || s.kept != nil }
+
+func (s *source) keepLocked(p []byte) {
+	switch old := s.kept; {
+	case len(p) == 0:
+		return
+	case old == nil:
+		s.kept = buffer.Get(len(p))
+	case len(p) > len(old.Room()):
+		s.kept = buffer.Get(len(old.B) + len(p))
+		s.kept.B = append(s.kept.B, old.B...)
+		old.Free()
+	}
+	s.kept.B = append(s.kept.B, p...)
+}
+
+func (s *source) forgetLocked() {
+	s.kept.Free()
+	s.kept = nil
+}
+
+func (s *source) whenReadEndsLocked() <-chan struct{} {
+	if s.readEnded == nil {
+		s.readEnded = make(chan struct{})
+	}
+	return s.readEnded
 }
 
 func (s *source) endReadLocked() {
-	if s.reading = false; s.readReturned != nil {
-		close(s.readReturned)
-		s.readReturned = nil
+	if s.state == reading {
+		s.state = resting
+	}
+	if s.readEnded != nil {
+		close(s.readEnded)
+		s.readEnded = nil
 	}
 }
 
-// abandonLocked reports whether the caller must close a body that is no longer
-// needed. A running upload closes it on its way out.
-func (s *source) abandonLocked() bool {
-	if s.peeked && !s.inUse {
-		s.interruptLocked(0)
-	}
-	return !s.inUse && s.claimLocked()
-}
-
-// takeBody makes body the call's payload or source.
-func (c *Call) takeBody(body io.ReadCloser, head *codec.Request) error {
-	if body == nil || body == http.NoBody && !head.HasBody {
+// lendFile returns the body if it is an untouched file with exactly length
+// bytes left, and otherwise nil. Until returnFile, it counts as read to its end.
+func (s *source) lendFile(length int64, stop <-chan struct{}) *os.File {
+	file, isFile := unwrap(s.body).(*os.File)
+	if !isFile {
 		return nil
 	}
-	memory, size := inMemory(body)
-	if memory == nil || head.Length <= 0 {
-		c.source = &source{body: body}
+	info, statErr := file.Stat()
+	offset, seekErr := file.Seek(0, io.SeekCurrent)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if cmp.Or(statErr, seekErr) != nil || info.Size()-offset != length || s.state != unread || isClosed(stop) {
 		return nil
 	}
-	if size == 0 && c.req.GetBody != nil {
-		// The request is being sent a second time, which net/http allows.
-		again, err := c.req.GetBody()
-		if err != nil {
-			return err
-		}
-		if memory, size = inMemory(again); memory == nil {
-			c.source = &source{body: again}
-			return nil
-		}
-	}
-	if head.Length != int64(size) {
-		return codec.BodyLengthError(head.Length, int64(size))
-	}
-	_, err := memory.WriteTo((*capture)(&c.payload))
-	return err
+	s.state = lent
+	s.taken = length
+	return file
 }
 
-// io.NopCloser has one type for readers with WriteTo and one for the rest.
-var (
-	nopCloser         = reflect.TypeOf(io.NopCloser(nil))
-	nopCloserWriterTo = reflect.TypeOf(io.NopCloser(&bytes.Reader{}))
-)
-
-// unwrap returns the reader inside an io.NopCloser, or else body.
-func unwrap(body io.ReadCloser) io.Reader {
-	if t := reflect.TypeOf(body); t == nopCloserWriterTo || t == nopCloser {
-		r, _ := reflect.TypeAssert[io.Reader](reflect.ValueOf(body).Field(0))
-		return r
-	}
-	return body
-}
-
-// inMemory recognises the bodies that http.NewRequest does. They cannot block
-// and need no closing.
-func inMemory(body io.ReadCloser) (r io.WriterTo, size int) {
-	switch r := unwrap(body).(type) {
-	case *bytes.Reader:
-		return r, r.Len()
-	case *bytes.Buffer:
-		return r, r.Len()
-	case *strings.Reader:
-		return r, r.Len()
-	}
-	return nil, 0
-}
-
-// capture keeps what an in-memory reader writes, which is all of it at once.
-// The bytes are only ever read.
-type capture []byte
-
-func (c *capture) Write(p []byte) (int, error) {
-	*c = p
-	return len(p), nil
-}
-
-func (c *capture) WriteString(s string) (int, error) {
-	return c.Write(unsafe.Slice(unsafe.StringData(s), len(s)))
-}
-
-// CanResend reports whether the request's body, if any, can be had again.
-func (c *Call) CanResend() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	s := c.source
-	return s == nil || c.req.GetBody != nil || !s.touched && !s.claimed && (!s.inUse || c.current.released)
-}
-
-// Rewind readies the body for another attempt. GetBody may return the same
-// object, so it first waits until the last upload has let go.
-func (c *Call) Rewind() error {
-	if c.current != nil && c.current.upload != nil {
-		select {
-		case <-c.current.upload.done:
-		case <-c.whenAborted():
-			return c.abortCause()
-		}
-	}
-	c.mu.Lock()
-	spent := c.source != nil && c.source.claimed
-	c.mu.Unlock()
-	if !spent {
-		return nil
-	}
-	body, err := c.req.GetBody()
-	if err == nil {
-		c.mu.Lock()
-		c.source = &source{body: body}
-		c.mu.Unlock()
-	}
-	return err
-}
-
-// peekTimeout is how long a body of unknown length has to show that it is empty.
-const peekTimeout = 200 * time.Millisecond
-
-// dropEmptyBody is for HTTP/1 methods that usually have no body: servers
-// reject a chunked one, even if it is empty.
-func (c *Call) dropEmptyBody(head *codec.Request) {
-	switch head.Method {
-	case http.MethodGet, http.MethodHead, http.MethodDelete, http.MethodOptions, "PROPFIND", "SEARCH":
+func (s *source) returnFile(used bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.state != lent:
+	case used:
+		s.state = resting
 	default:
+		s.state = unread
+		s.taken = 0
+	}
+}
+
+func (s *source) is(state sourceState) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.state == state
+}
+
+// isWhole reports whether another upload could send the body from its start.
+// The answer holds only once the last upload has been stopped.
+func (s *source) isWhole() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.isWholeLocked()
+}
+
+// stopKeeping is for when there will be no further attempt.
+func (s *source) stopKeeping() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.keepLimit = peekSize
+}
+
+// beginClose reports whether the caller must close the body. If a Read is in
+// progress, readEnded is not nil.
+func (s *source) beginClose() (mine bool, readEnded <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.state == reading {
+		readEnded = s.whenReadEndsLocked()
+	}
+	mine = s.state != closing
+	s.state = closing
+	return mine, readEnded
+}
+
+func (s *source) finishClose() {
+	defer close(s.closed)
+	s.closeErr = s.body.Close()
+}
+
+// close closes the body, or waits for whoever is closing it.
+func (s *source) close() error {
+	if mine, _ := s.beginClose(); mine {
+		s.finishClose()
+	}
+	<-s.closed
+	return s.closeErr
+}
+
+// abandon closes the body in the background, since Close may block. A Read in
+// progress gets readPatience to return; after that, only Close can end it.
+func (s *source) abandon(readPatience time.Duration) {
+	s.mu.Lock()
+	s.forgetLocked()
+	s.mu.Unlock()
+	mine, readEnded := s.beginClose()
+	if !mine {
 		return
 	}
-	src := c.source
-	if src == nil || src.peeked {
-		return
-	}
-	p := &peeker{ReadCloser: src.body, done: make(chan struct{})}
-	c.mu.Lock()
-	src.body, src.peeked = p, true
-	c.mu.Unlock()
-	go p.peek()
-	timer := time.NewTimer(peekTimeout)
-	defer timer.Stop()
-	select {
-	case <-p.done:
-		if len(p.first) == 0 && p.err == io.EOF {
-			head.HasBody, head.Length = false, 0
-			c.mu.Lock()
-			c.source = nil
-			c.mu.Unlock()
-			p.Close()
+	go func() {
+		if readEnded != nil && readPatience > 0 {
+			closedWithin(readEnded, readPatience)
 		}
-	case <-timer.C:
-	case <-c.whenAborted():
-	}
-}
-
-// A peeker reads the first byte of a body ahead of its upload.
-type peeker struct {
-	io.ReadCloser
-	done  chan struct{}
-	first []byte
-	err   error
-}
-
-func (p *peeker) peek() {
-	defer close(p.done)
-	var b [1]byte
-	n, err := p.ReadCloser.Read(b[:])
-	p.first, p.err = b[:n], err
-}
-
-func (p *peeker) Read(b []byte) (int, error) {
-	<-p.done
-	if len(p.first) == 0 && p.err == nil {
-		return p.ReadCloser.Read(b)
-	}
-	n := copy(b, p.first)
-	p.first = p.first[n:]
-	return n, p.err
+		s.finishClose()
+	}()
 }

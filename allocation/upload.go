@@ -2,43 +2,87 @@ package allocation
 
 import (
 	"net/http"
-	"net/http/httptrace"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/codec"
 )
 
+// A stage is how far an upload has got. It only moves down this list, in advance.
+type stage uint8
+
+const (
+	sending   stage = iota
+	finishing       // only the last write is left
+	over            // it has no further use for the stream, or has been stopped
+)
+
 // An upload writes a request body on a goroutine of its own, since the
 // response may come first.
 type upload struct {
-	a         *StreamAllocation
-	source    *source // nil for the call's payload
-	length    int64
-	trailer   http.Header
-	verdict   chan bool // whether to send the body; nil if it need not wait
-	done      chan struct{}
-	idle      idleTimer
-	finishing atomic.Bool // only the last piece is left
-	holdsHead bool        // the head goes out with the body's first piece
+	a       *StreamAllocation
+	source  *source // nil for the call's payload
+	length  int64
+	trailer http.Header
+	verdict chan bool     // whether to send the body; nil if it need not wait
+	over    chan struct{} // closed at that stage
+	done    chan struct{} // closed once the caller's Close and hook have returned too
+	sent    atomic.Int64  // bytes of the body
+	idle    *stallTimer   // nil without BodyIdleTimeout
 
 	heldHead, heldLast heldWrite
 
 	// writeErr is kept apart from the body's own faults. It does not fail the
 	// call: the response side finds a response, or an error of its own.
 	writeErr error
+
+	mu     sync.Mutex
+	stage  stage
+	demand demand
 }
 
 func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *upload {
-	u := &upload{a: a, source: a.call.source, length: head.Length, trailer: a.call.req.Trailer, done: make(chan struct{})}
+	c := a.call
+	u := &upload{
+		a: a, source: c.source, length: head.Length, trailer: c.req.Trailer,
+		over: make(chan struct{}), done: make(chan struct{}),
+	}
+	if !head.HasBody {
+		u.stage = finishing // it is only a head that is too long for one write
+	}
 	if awaitsContinue {
 		u.verdict = make(chan bool, 1)
 	}
-	// Such a body is usually in memory, behind middleware that counts its bytes.
-	// Having read it costs no retry, since it can be had again.
-	u.holdsHead = u.source != nil && a.call.req.GetBody != nil && 0 < u.length && u.length < firstReadSize &&
-		!awaitsContinue && !a.info.Multiplexed
+	if timeout := c.engine.config.BodyIdleTimeout; timeout > 0 {
+		u.idle = &stallTimer{limit: timeout, gauge: u.progress, onStall: a.failAsIdle}
+	}
 	return u
+}
+
+func (u *upload) advance(to stage) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if to == over && u.stage != over {
+		close(u.over)
+	}
+	u.stage = max(u.stage, to)
+}
+
+func (u *upload) status() (stage, demand) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.stage, u.demand
+}
+
+// progress returns a number that changes as the upload moves.
+func (u *upload) progress() int64 {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.stage == over {
+		return 0 // the stream may have been recycled
+	}
+	return u.sent.Load() + u.a.stream.Uptake()
 }
 
 // proceed ends the wait for 100 Continue, if u is not nil and still waits.
@@ -51,64 +95,28 @@ func (u *upload) proceed(send bool) {
 	}
 }
 
-// stop unblocks the upload of an allocation that has failed.
-func (u *upload) stop() {
-	u.proceed(false)
-	if u.source == nil {
-		return
-	}
-	u.a.call.mu.Lock()
-	defer u.a.call.mu.Unlock()
-	// net/http never closes a body under a Read on HTTP/1, so there bodies may
-	// not expect it. The wait is short while RoundTrip has yet to return.
-	switch {
-	case !u.source.reading:
-	case u.a.info.Multiplexed:
-		u.source.interruptLocked(0)
-	case u.a.delivered:
-		u.source.interruptLocked(5 * uploadGrace)
-	default:
-		u.source.interruptLocked(uploadGrace / 2)
-	}
-}
-
-func (u *upload) endsWithin(d time.Duration) bool { return closedWithin(u.done, d) }
-
 func (u *upload) run() {
 	defer close(u.done)
-	a, c := u.a, u.a.call
-	var err error
-	if u.holdsHead {
-		err = u.sendStream()
-	} else if u.write(nil) && u.awaitVerdict() {
-		err = u.send()
-	}
-	c.mu.Lock()
-	// A reset would cut off the response that says why the server refused the upload.
-	harmless := a.uploadUnwanted && a.info.Multiplexed
-	c.mu.Unlock()
-	if err == nil {
+	a := u.a
+	err := u.send()
+	_, demand := u.status()
+	switch {
+	case err == nil:
 		err = u.writeErr
-	} else if !harmless {
-		a.fail(err, codec.Aborted) // or the server would wait for the rest
+	case demand == unwanted && a.info.Multiplexed:
+		// A reset would cut off the response that says why the server refused the upload.
+	default:
+		a.fail(err, requestFailed) // or the server would wait for the rest
 	}
-
-	c.mu.Lock()
-	a.startHeaderTimerLocked()
-	// An untouched body may serve another attempt, unless this one has been answered.
-	spent := u.source != nil && (u.source.touched || c.ended || a.delivered)
-	if u.source != nil {
-		u.source.inUse = false
+	u.advance(over)
+	// Until there is a response, the body may serve another attempt.
+	if u.source != nil && a.isLast() {
+		u.source.close()
 	}
-	c.mu.Unlock()
-	if spent {
-		u.closeSource()
-	}
-	if c.trace != nil && c.trace.WroteRequest != nil {
-		c.trace.WroteRequest(httptrace.WroteRequestInfo{Err: err})
-	}
+	a.call.traceWroteRequest(err)
 }
 
+// awaitVerdict reports whether to send a body that may need the server's consent.
 func (u *upload) awaitVerdict() (send bool) {
 	if u.verdict == nil {
 		return true
@@ -122,21 +130,9 @@ func (u *upload) awaitVerdict() (send bool) {
 	select {
 	case send = <-u.verdict:
 		return send
+	case <-u.over:
+		return false
 	case <-timer.C:
 		return true
 	}
-}
-
-// closeSource closes the body, or waits for whoever is closing it.
-func (u *upload) closeSource() error {
-	u.a.call.mu.Lock()
-	mine, closing := u.source.claimLocked(), u.source.closing
-	u.a.call.mu.Unlock()
-	if mine {
-		return u.source.body.Close()
-	}
-	if closing != nil {
-		<-closing
-	}
-	return nil
 }

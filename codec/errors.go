@@ -32,13 +32,13 @@ var (
 
 	ErrStrayBytes     = errors.New("sluice: server sent bytes that answer no request")
 	ErrTooManyFields  = errors.New("sluice: server response headers exceeded the limit on their number")
-	ErrTooManyInterim = fmt.Errorf("sluice: too many 1xx responses (over %d)", MaxInformational)
+	ErrTooManyInterim = fmt.Errorf("sluice: too many 1xx responses (over %d at once)", MaxInformational)
 )
 
 // A Refusal is an error of Open: the connection did not take the request, but another may.
 type Refusal struct {
 	Err      error
-	Progress Progress // Refused or TurnedOver
+	Progress Progress // Refused, Busy or TurnedOver
 }
 
 func (e Refusal) Error() string { return e.Err.Error() }

@@ -8,19 +8,20 @@ import (
 )
 
 // A Stream is one exchange. One goroutine may use its response side while
-// another uses its upload side. It ends with one call of Finish, Abort or Upgrade.
+// another uses its upload side. It ends with Finish, Abort or Upgrade.
 type Stream interface {
 	ResponseReader
 	Uploader
 
 	// Finish ends an exchange whose response and upload have both ended.
 	// The stream may be recycled, so nothing may use it afterwards.
+	// What is still queued of the request is sent all the same.
 	Finish() Outcome
 	// Abort ends the exchange from any goroutine, and unblocks its calls. What
 	// is still queued of the request is not sent. Response bytes that have
-	// arrived stay readable.
+	// arrived stay readable. Only the first call has effect.
 	Abort(cause error)
-	// Progress reports how far an aborted exchange got.
+	// Progress reports how far the exchange got, once Abort has returned.
 	Progress() Progress
 	// Upgrade ends an exchange whose response is a 101, and returns the
 	// connection. A protocol that cannot switch never returns such a head.
@@ -91,7 +92,8 @@ const (
 	Unanswered                 // it was written, and nothing came back
 	Unsent                     // no byte of it was written
 	Refused                    // the server says that it did not process it
-	TurnedOver                 // the same, from a connection that closes gracefully after serving others
+	Busy                       // the same, and it may take the request later
+	TurnedOver                 // not processed, by a connection that closes gracefully after serving others
 )
 
 // MayHaveRun reports whether the server may have processed the request.
@@ -100,7 +102,7 @@ func (p Progress) MayHaveRun() bool { return p == Reached || p == Unanswered }
 const (
 	// MaxDrain is the most of an unwanted body that is read to keep a connection.
 	MaxDrain = 256 << 10
-	// MaxInformational is how many 1xx responses one request may get.
+	// MaxInformational is how many 1xx responses one request may get in a burst.
 	MaxInformational = 1000
 )
 

@@ -46,6 +46,8 @@ func TestProtocolChoice(t *testing.T) {
 		"ForceAttemptHTTP2":                {&sluice.Transport{ForceAttemptHTTP2: true}, secure, H2},
 		"empty TLSNextProto":               {&sluice.Transport{ForceAttemptHTTP2: true, TLSNextProto: switches{}}, secure, H1},
 		"h2 in TLSNextProto":               {&sluice.Transport{TLSNextProto: switches{"h2": func(string, *tls.Conn) http.RoundTripper { return nil }}}, secure, H2},
+		"nil h2 in TLSNextProto":           {&sluice.Transport{ForceAttemptHTTP2: true, TLSNextProto: switches{"h2": nil}}, secure, H1},
+		"empty Protocols":                  {&sluice.Transport{ForceAttemptHTTP2: true, Protocols: new(http.Protocols)}, secure, H1},
 		"Protocols over Force":             {&sluice.Transport{ForceAttemptHTTP2: true, Protocols: protocols(true, false, false)}, secure, H1},
 		"both in Protocols":                {&sluice.Transport{Protocols: protocols(true, true, false)}, secure, H2},
 		"HTTP/2 alone":                     {&sluice.Transport{Protocols: protocols(false, true, false)}, secure, H2},

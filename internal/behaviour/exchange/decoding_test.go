@@ -116,3 +116,34 @@ func TestDecodersAreAskedForAndApplied(t *testing.T) {
 		reader.AssertClosedOnce(t)
 	})
 }
+
+func TestSloppyGzipIsDecoded(t *testing.T) {
+	const text = "squeeze me"
+	once := GzipOf(text)
+	for name, tc := range map[string]struct {
+		codings []string
+		body    string
+		want    WantReply
+	}{
+		"a newline after it":        {[]string{"gzip"}, once + "\n", WantReply{Body: text}},
+		"a comment after it":        {[]string{"gzip"}, once + "<!-- served in 0.02 s -->\r\n", WantReply{Body: text}},
+		"padding after two":         {[]string{"gzip"}, once + once + "\x00\x00\x00\x00", WantReply{Body: text + text}},
+		"a second member cut off":   {[]string{"gzip"}, once + once[:1], WantReply{Error: CutShort}},
+		"far too much after it":     {[]string{"gzip"}, once + strings.Repeat("x", 300<<10), WantReply{Error: "data after the end"}},
+		"named twice, used once":    {[]string{"gzip", "gzip"}, once, WantReply{Body: text}},
+		"named twice, used twice":   {[]string{"gzip", "GZIP"}, GzipOf(once), WantReply{Body: text}},
+		"named once, of an archive": {[]string{"gzip"}, GzipOf(once), WantReply{Body: once}},
+		"beside identity":           {[]string{"gzip", "identity"}, once, WantReply{Body: text}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			EachModeInBubble(t, func(t *testing.T, m Mode) {
+				f := NewMemFixture(t, m, func(w http.ResponseWriter, _ *http.Request) {
+					w.Header()["Content-Encoding"] = tc.codings
+					io.WriteString(w, tc.body)
+				})
+				res := Send(t, f.Client, NewRequest(t, "GET", f.URL, nil))
+				tc.want.Check(t, PeerReply{Response: res}.Finish())
+			}, H1, H2)
+		})
+	}
+}

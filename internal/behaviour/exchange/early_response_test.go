@@ -12,8 +12,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	. "github.com/sluice/sluice/internal/testkit"
 	"golang.org/x/net/http2"
+
+	. "github.com/sluice/sluice/internal/testkit"
 )
 
 const wireTooLarge = "HTTP/1.1 413 Content Too Large\r\nContent-Length: 4\r\n\r\nstop"
@@ -96,7 +97,8 @@ func TestUploadThatOutlastsItsResponse(t *testing.T) {
 		complete bool
 	}{
 		"HTTP/1 briefly":           {H1Bubble, 200, 40 * time.Millisecond, true},
-		"HTTP/1 for long":          {H1Bubble, 200, 60 * time.Millisecond, false},
+		"HTTP/1 403 briefly":       {H1Bubble, 403, 40 * time.Millisecond, true},
+		"HTTP/1 403 for long":      {H1Bubble, 403, 60 * time.Millisecond, false},
 		"HTTP/2 403 for long":      {H2Bubble, 403, 60 * time.Millisecond, false},
 		"HTTP/2 200 for very long": {H2Bubble, 200, 5 * time.Second, true},
 	} {
@@ -210,7 +212,10 @@ func TestBrokenUploadNeverLooksComplete(t *testing.T) {
 		"long in memory":                 {AllMedia, 9, func() io.Reader { return text(10) }, wrongLength},
 		"long and large in memory":       {AllMedia, 1 << 20, func() io.Reader { return text(1<<20 + 1) }, wrongLength},
 		"long by a read of its own":      {Bubbles, 1 << 16, func() io.Reader { return io.MultiReader(text(1<<16), text(1)) }, wrongLength},
-		"long after a pause":             {Bubbles, 10, func() io.Reader { return io.MultiReader(text(10), &slowReader{40 * time.Millisecond, text(1)}) }, wrongLength},
+		"checksum error after a pause": {Bubbles, 10, func() io.Reader {
+			return io.MultiReader(text(10), &slowReader{900 * time.Millisecond, iotest.ErrReader(failure)})
+		}, failure.Error()},
+		"long after a pause": {Bubbles, 10, func() io.Reader { return io.MultiReader(text(10), &slowReader{40 * time.Millisecond, text(1)}) }, wrongLength},
 	} {
 		t.Run(name, func(t *testing.T) {
 			EachMedium(t, tc.media, func(t *testing.T, m Medium) {

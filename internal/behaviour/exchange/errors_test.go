@@ -18,8 +18,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	. "github.com/sluice/sluice/internal/testkit"
 	"golang.org/x/net/http2"
+
+	. "github.com/sluice/sluice/internal/testkit"
 )
 
 // These tests hold the error values and phrases of http.Transport that widely

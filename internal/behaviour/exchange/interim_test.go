@@ -109,3 +109,16 @@ func TestExpectContinueHoldsBackASmallBody(t *testing.T) {
 	ReadBody(t, Must(tr.RoundTrip(req)))
 	AssertEqual(t, "bytes after the head", Await(t, rest), "")
 }
+
+func TestSteadyProcessingResponsesAreNoFlood(t *testing.T) {
+	EachModeInBubble(t, func(t *testing.T, m Mode) {
+		f := NewMemFixture(t, m, func(w http.ResponseWriter, r *http.Request) {
+			for range 1100 {
+				w.WriteHeader(http.StatusProcessing)
+				time.Sleep(time.Second)
+			}
+			ReplyOK(w, r)
+		})
+		AssertEqual(t, "body", Get(t, f.Client, f.URL), "ok")
+	}, H1, H2C)
+}

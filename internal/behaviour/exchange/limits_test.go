@@ -14,8 +14,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	. "github.com/sluice/sluice/internal/testkit"
 	"golang.org/x/net/http2"
+
+	. "github.com/sluice/sluice/internal/testkit"
 )
 
 // allocatedBy returns the bytes that the process allocates while f runs, which

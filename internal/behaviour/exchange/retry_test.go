@@ -15,9 +15,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/net/http2"
+
 	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
-	"golang.org/x/net/http2"
 )
 
 // A resendRule says which requests are sent again after a fault.

@@ -3,14 +3,15 @@ package exchange_test
 import (
 	"io"
 	"net/http"
-	"slices"
+	"runtime"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	. "github.com/sluice/sluice/internal/testkit"
 	"golang.org/x/net/http2"
+
+	. "github.com/sluice/sluice/internal/testkit"
 )
 
 // A stuckBody is a request body whose Read outlasts its Close.
@@ -77,20 +78,29 @@ func TestCancelEndsEveryKindOfStall(t *testing.T) {
 }
 
 func TestCancelOnABusyTransportIsNoticedSoon(t *testing.T) {
-	EachMedium(t, Bubbles, func(t *testing.T, m Medium) {
-		const burst = 100
-		script := slices.Repeat(PeerScript{ServeOne}, burst)
-		p := StartPeer(t, m, append(script, TakeRequest, AwaitClose))
-		for range burst {
-			p.WantHonest("/warm")
-		}
-		req, cancel := p.Cancellable(http.MethodGet, "/", nil)
-		reply := p.Start(req)
-		synctest.Wait()
-		cancel()
-		time.Sleep(5 * time.Millisecond)
-		WithoutWaiting(t, "a cancelled request", func() { WantCanceled(t, <-reply) })
-	})
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // since each processor is busy or not by itself
+	for name, tc := range map[string]struct{ age, within time.Duration }{
+		"young, so polled": {0, 5 * time.Millisecond},
+		"old, so watched":  {60 * time.Millisecond, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			EachMedium(t, Bubbles, func(t *testing.T, m Medium) {
+				const burst = 200
+				p := StartPeer(t, m, PeerScript{Repeat(burst, ServeOne), TakeRequest, AwaitClose})
+				for range burst {
+					p.WantHonest("/warm")
+					time.Sleep(50 * time.Microsecond)
+				}
+				req, cancel := p.Cancellable(http.MethodGet, "/", nil)
+				reply := p.Start(req)
+				time.Sleep(tc.age)
+				synctest.Wait()
+				cancel()
+				time.Sleep(tc.within)
+				WithoutWaiting(t, "a cancelled request", func() { WantCanceled(t, <-reply) })
+			})
+		})
+	}
 }
 
 func TestArrivedBytesStayReadableAfterACancel(t *testing.T) {

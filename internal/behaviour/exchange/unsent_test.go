@@ -13,9 +13,10 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"golang.org/x/net/http2"
+
 	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
-	"golang.org/x/net/http2"
 )
 
 func redirectTo(url string) PeerStep {

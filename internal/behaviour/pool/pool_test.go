@@ -359,7 +359,6 @@ func TestPoolRejectsNonsensicalSettings(t *testing.T) {
 		"MaxConnLifetime":  func(n *SimNet) { n.Transport.MaxConnLifetime = -time.Second },
 		"BodyIdleTimeout":  func(n *SimNet) { n.Transport.BodyIdleTimeout = -time.Second },
 		"MaxQueuedPerHost": func(n *SimNet) { n.Transport.MaxConnsPerHost, n.Transport.MaxQueuedPerHost = 1, -1 },
-		"Protocols":        func(n *SimNet) { n.Transport.Protocols = new(http.Protocols) },
 		"Decoders":         func(n *SimNet) { n.Transport.Decoders = []sluice.Decoder{{Encoding: "br"}} },
 		"Resolver":         func(n *SimNet) { n.Transport.Balance, n.Transport.Resolver = true, nil },
 		"DialTLSContext":   func(n *SimNet) { n.Transport.Balance, n.Transport.DialTLSContext = true, n.Dial },

@@ -1,0 +1,184 @@
+package allocation
+
+// This file decides what becomes of an upload when the response comes first.
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/sluice/sluice/codec"
+)
+
+var (
+	errUploadUnwanted = errors.New("sluice: the server did not wait for the rest of the request body")
+	errUploadCut      = errors.New("sluice: the response was closed before the whole request body had been sent")
+)
+
+// A demand is what the final head says of the rest of the upload.
+type demand uint8
+
+const (
+	// owed is for a refusal on a connection that stays open, which can be used
+	// again only after the whole body. That is worth a short wait.
+	owed     demand = iota
+	wanted          // the server has accepted the request, and may be reading on
+	unwanted        // it has refused, and the connection does not need the rest
+)
+
+// heed takes note of the final head.
+func (u *upload) heed(resp *http.Response) {
+	multiplexed := u.a.info.Multiplexed
+	closing := resp.Close || u.a.askedClose
+	demand := owed
+	switch {
+	case resp.StatusCode/100 == 2:
+		demand = wanted
+	case multiplexed || closing:
+		demand = unwanted
+	}
+	u.mu.Lock()
+	u.demand = demand
+	u.mu.Unlock()
+	// A body that waits for 100 Continue is not started on a connection that is about to close.
+	u.proceed(demand != unwanted && (multiplexed || !closing))
+}
+
+// endResponse is called once the response has been read to its end.
+func (a *StreamAllocation) endResponse() {
+	u := a.upload
+	if u == nil {
+		a.release()
+		return
+	}
+	// Usually the last byte has gone, and the upload's goroutine is just behind.
+	stage, demand := u.status()
+	if stage != sending || demand == owed {
+		closedWithin(u.done, grace)
+	}
+	switch {
+	case isClosed(u.over):
+		a.release()
+	case demand == wanted:
+		go a.releaseAfterUpload()
+	case demand == unwanted:
+		a.fail(errUploadUnwanted, connectionFailed)
+	default:
+		a.fail(errUploadUnwanted, requestFailed)
+	}
+}
+
+// releaseAfterUpload lets an upload run on until it ends or the server ends it.
+func (a *StreamAllocation) releaseAfterUpload() {
+	u := a.upload
+	// An upload that is blocked in the body's Read would not notice the server closing.
+	a.stream.AwaitClose()
+	// A server that has closed its half of a plain connection may still be reading.
+	if stage, _ := u.status(); stage == finishing || !a.info.Multiplexed {
+		u.waitWhileMoving()
+	}
+	if isClosed(u.over) {
+		a.release()
+	} else {
+		a.fail(errUploadUnwanted, connectionFailed)
+	}
+}
+
+// waitWhileMoving waits until the upload is over or has stood still for too long.
+func (u *upload) waitWhileMoving() {
+	if isClosed(u.over) {
+		return
+	}
+	stalled := make(chan struct{})
+	timer := stallTimer{limit: patience, gauge: u.progress, onStall: func() { close(stalled) }}
+	timer.start()
+	defer timer.stop()
+	select {
+	case <-u.over:
+	case <-stalled:
+	}
+}
+
+// hasBytesLeft reports whether the body has a known length that is not all sent.
+func (u *upload) hasBytesLeft() bool { return u.sent.Load() < u.length }
+
+// endUpload is for a whole response that its caller closes. After that the
+// caller may reuse the request body, so the upload must end now. One with an
+// end in sight is waited for. It returns an error if the server has accepted a
+// request whose body it will not get.
+func (a *StreamAllocation) endUpload() error {
+	u := a.upload
+	if _, demand := u.status(); demand != wanted {
+		return nil // endResponse has ended it
+	}
+	if u.hasBytesLeft() {
+		u.waitWhileMoving()
+	} else {
+		closedWithin(u.over, grace)
+	}
+	switch {
+	case isClosed(u.over):
+	case u.hasBytesLeft() && u.source != nil && u.source.is(reading):
+		// The caller itself is holding the rest back, and may yet send it.
+		u.leaveRunning()
+	default:
+		a.fail(errUploadCut, requestFailed)
+	}
+	return u.loss()
+}
+
+// loss returns what cut the upload short, unless that was the server.
+func (u *upload) loss() error {
+	cause := u.a.failure()
+	if cause == errUploadUnwanted || u.sent.Load() == u.length {
+		return nil
+	}
+	return cause
+}
+
+// stopUpload is for a response that its caller closes before the end, which
+// gives up the whole exchange. It returns an error as endUpload does, but not
+// for a body of unknown length: this is the usual way to end a two-way stream.
+func (a *StreamAllocation) stopUpload() error {
+	u := a.upload
+	stage, demand := u.status()
+	if stage == over || stage == finishing && closedWithin(u.over, grace) {
+		return nil
+	}
+	if a.fail(errUploadCut, requestFailed) && demand == wanted && u.hasBytesLeft() {
+		return errUploadCut
+	}
+	return nil
+}
+
+// An emptyBody is the body of a response that has none, while its upload runs.
+// Callers close such a body without meaning anything by it, so its Close never
+// stops the upload.
+type emptyBody struct{ upload *upload }
+
+func (emptyBody) Read([]byte) (int, error) { return 0, io.EOF }
+
+func (b emptyBody) Close() error {
+	u := b.upload
+	if u.hasBytesLeft() {
+		u.waitWhileMoving() // since the caller is about to cancel the context, or close the file
+	}
+	if !isClosed(u.over) {
+		u.leaveRunning()
+	}
+	return u.loss()
+}
+
+// leaveRunning lets the upload outlive its closed response.
+func (u *upload) leaveRunning() {
+	// With a Timeout, http.Client cancels the context after Close. Only the deadline is meant.
+	c := u.a.call
+	if deadline, ok := c.ctx.Deadline(); ok && c.cancel != nil && c.advance(detached) == delivered {
+		go func() {
+			if !closedWithin(u.over, time.Until(deadline)) {
+				u.a.fail(codec.ErrCanceled, callerGaveUp)
+			}
+		}()
+	}
+}
