@@ -63,7 +63,7 @@ func parseOptions(args []string) (*options, error) {
 	pattern := flags.String("run", "", "run only the workloads whose names match `regexp`")
 	peerList := flags.String("peers", peerKeys(), "comma-separated `list` of clients")
 	flags.IntVar(&o.rounds, "rounds", 5, "interleaved rounds")
-	flags.DurationVar(&o.duration, "duration", 250*time.Millisecond, "measured time of one client in one round")
+	flags.DurationVar(&o.duration, "duration", 200*time.Millisecond, "measured time of one client in one round")
 	flags.StringVar(&o.cpuProfile, "cpuprofile", "", "write a CPU profile of sluice's rounds to `file`")
 	flags.StringVar(&o.writeDir, "write", "", "regenerate the tables in `dir`/performance.md and benchmarks.md, and performance.svg")
 	flags.StringVar(&o.against, "against", "", "compare sluice with the one in another build of this `program`, in 40 rounds of 80ms by default")
