@@ -54,7 +54,7 @@ const longHold = 100 * time.Microsecond
 
 var (
 	timingHolds atomic.Bool
-	newestTimer atomic.Pointer[holdTimer]
+	newestTimer atomic.Pointer[holdTimer] // heads the list of every mutex's timer
 	holdEpoch   = time.Now()
 )
 
@@ -66,11 +66,7 @@ type holdTimer struct {
 	since   time.Duration
 }
 
-func newHoldTimer() *holdTimer {
-	t := &holdTimer{sites: map[uintptr]*lockSite{}}
-	t.older = newestTimer.Swap(t)
-	return t
-}
+func newHoldTimer() *holdTimer { return &holdTimer{sites: map[uintptr]*lockSite{}} }
 
 func (t *holdTimer) Start(lockedAt uintptr) {
 	t.current = nil
@@ -103,7 +99,7 @@ func timerCost() time.Duration {
 	defer timingHolds.Store(false)
 	var samples []float64
 	for range 15 {
-		t := &holdTimer{sites: map[uintptr]*lockSite{}}
+		t := newHoldTimer()
 		for range 1000 {
 			t.Start(0)
 			t.Stop()

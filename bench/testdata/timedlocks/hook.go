@@ -5,5 +5,9 @@ package main
 import "sync"
 
 func init() {
-	sync.NewMutexTimer = func() sync.MutexTimer { return newHoldTimer() }
+	sync.NewMutexTimer = func() sync.MutexTimer {
+		t := newHoldTimer()
+		t.older = newestTimer.Swap(t)
+		return t
+	}
 }
