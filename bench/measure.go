@@ -37,7 +37,11 @@ func (r *rig) measure(ctx context.Context, w workload) ([]load.Summary, error) {
 			}})
 		}
 	}
-	return load.Compare(ctx, contenders, r.rounds)
+	rounds := r.rounds
+	if w.via == proxyProcess {
+		rounds *= 3 // one round differs from the next by about as much as the clients do
+	}
+	return load.Compare(ctx, contenders, rounds)
 }
 
 func requireSuccess(result load.Result) error {
