@@ -39,6 +39,7 @@ type StreamAllocation struct {
 	phase       phase
 	evidence    pool.Evidence // what the response says of the connection
 	cause       error         // why it failed
+	unsentSteps uint8         // until ResponseHeaderTimeout starts: the last write, and the WroteRequest hook
 	headerDue   time.Time
 	headerTimer *time.Timer
 }
@@ -163,6 +164,7 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	}
 	if config.HeaderTimeout > 0 {
 		head.Watcher = (*headerClock)(a)
+		a.unsentSteps = 2
 	}
 	stream, uploading, err := a.grant.Conn.Codec.Open((*callContext)(c), head)
 	if err != nil {
@@ -181,14 +183,18 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	if uploading {
 		go a.upload.run()
 	} else {
-		c.traceWroteRequest(nil)
+		a.wroteRequest(nil)
 	}
 	return nil
 }
 
-func (c *Call) traceWroteRequest(err error) {
+func (a *StreamAllocation) wroteRequest(err error) {
+	c := a.call
 	if c.trace != nil && c.trace.WroteRequest != nil {
 		c.trace.WroteRequest(httptrace.WroteRequestInfo{Err: err})
+	}
+	if c.engine.config.HeaderTimeout > 0 {
+		(*headerClock)(a).RequestSent()
 	}
 }
 

@@ -8,16 +8,19 @@ import (
 )
 
 // A headerClock is an allocation as a [codec.SendWatcher]. It applies
-// ResponseHeaderTimeout, which starts once the request has been written.
+// ResponseHeaderTimeout, which starts once the request has been written and
+// the trace has been told so, as in net/http.
 type headerClock StreamAllocation
 
 func (h *headerClock) RequestSent() {
 	a := (*StreamAllocation)(h)
-	due := time.Now().Add(a.call.engine.config.HeaderTimeout)
 	a.call.mu.Lock()
 	defer a.call.mu.Unlock()
-	a.headerDue = due
-	a.armHeaderTimerLocked()
+	a.unsentSteps--
+	if a.unsentSteps == 0 {
+		a.headerDue = time.Now().Add(a.call.engine.config.HeaderTimeout)
+		a.armHeaderTimerLocked()
+	}
 }
 
 // armHeaderTimerLocked starts the timer once the stream is open, the request

@@ -113,7 +113,7 @@ func (u *upload) run() {
 	if u.source != nil && a.isLast() {
 		u.source.close()
 	}
-	a.call.traceWroteRequest(err)
+	a.wroteRequest(err)
 }
 
 // awaitVerdict reports whether to send a body that may need the server's consent.
