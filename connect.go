@@ -3,9 +3,14 @@ package sluice
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
+	"slices"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
 	"github.com/sluice/sluice/pool"
@@ -20,10 +25,8 @@ func (t *Transport) routeDialer() *route.Dialer {
 		DialTLSContext:    t.DialTLSContext,
 		TLSConfig:         route.PrepareTLS(t.TLSClientConfig, protocols.HTTP1(), protocols.HTTP2()),
 		HandshakeTimeout:  t.TLSHandshakeTimeout,
-		HTTP1:             protocols.HTTP1(),
-		HTTP2:             protocols.HTTP2(),
-		UnencryptedHTTP2:  protocols.UnencryptedHTTP2(),
-		PermitWeakHTTP2:   t.http2().PermitProhibitedCipherSuites,
+		Protocols:         protocols,
+		Health:            route.NewHealth(),
 		ConnectHeader:     t.GetProxyConnectHeader,
 		OnConnectResponse: t.OnProxyConnectResponse,
 		MaxHeadBytes:      t.maxHeadBytes(),
@@ -39,7 +42,8 @@ func (t *Transport) routeDialer() *route.Dialer {
 }
 
 func (t *Transport) newPool() *pool.Pool {
-	h2Config, dialer := t.http2(), t.settings.dialer
+	dialer := t.settings.dialer
+	k := &connector{dialer: dialer, http1: t.http1Config(), http2: t.http2Config(), nextProtos: slices.Collect(maps.Keys(t.TLSNextProto))}
 	config := pool.Config{
 		MaxConnsPerHost: t.MaxConnsPerHost,
 		MaxQueued:       t.MaxQueuedPerHost,
@@ -49,37 +53,57 @@ func (t *Transport) newPool() *pool.Pool {
 		MaxLifetime:     t.MaxConnLifetime,
 		KeepNoIdle:      t.MaxIdleConnsPerHost < 0 || t.MaxIdleConns < 0,
 		SingleUse:       t.DisableKeepAlives,
-		StrictStreams:   h2Config.StrictMaxConcurrentRequests,
+		StrictStreams:   t.http2().StrictMaxConcurrentRequests,
+		Balance:         t.Balance,
+		Coalesce:        t.CoalesceConnections && trustsCertificateAlone(dialer.TLSConfig),
+		Dial:            k.dial,
+		Lookup:          dialer.Lookup,
+		Health:          dialer.Health,
 	}
-	config.Dial = (&connector{dialer: dialer, http1: t.http1Config(), http2: t.http2Config()}).dial
-	config.Dialer = dialer
-	if t.Balance {
-		config.Lookup = dialer.Lookup
-	}
-	config.Coalesce = t.CoalesceConnections && !dialer.TLSConfig.InsecureSkipVerify && dialer.TLSConfig.ServerName == "" &&
-		!route.DecidesPerHandshake(dialer.TLSConfig)
 	if hook := t.OnConnEvent; hook != nil {
 		config.OnEvent = func(e pool.Event) { hook(exportEvent(e)) }
 	}
 	return pool.New(config)
 }
 
-// A connector is the one place that chooses a connection's codec.
-type connector struct {
-	dialer *route.Dialer
-	http1  h1.Config
-	http2  h2.Config
+// trustsCertificateAlone reports whether a handshake decides nothing but that
+// the certificate covers the host, so that coalescing may skip it.
+func trustsCertificateAlone(config *tls.Config) bool {
+	return !config.InsecureSkipVerify && config.ServerName == "" &&
+		len(config.Certificates) == 0 && config.GetClientCertificate == nil &&
+		config.VerifyPeerCertificate == nil && config.VerifyConnection == nil
 }
 
-func (k *connector) dial(ctx context.Context, t route.Target, c *pool.Conn) error {
-	t.Start = func(link *route.Link) (err error) {
-		if c.Link = link; link.HTTP2 {
-			c.Codec, err = h2.NewConn(link.Wire, link.TLS, &k.http2, c)
-		} else {
-			c.Codec = h1.NewConn(link.Wire, link.TLS, &k.http1)
-		}
+// A connector is the one place that chooses a connection's codec.
+type connector struct {
+	dialer     *route.Dialer
+	http1      h1.Config
+	http2      h2.Config
+	nextProtos []string // the keys of TLSNextProto
+}
+
+func (k *connector) dial(ctx context.Context, t *route.Target, owner codec.Owner) (codec.Conn, route.Reached, error) {
+	var conn codec.Conn
+	reached, err := k.dialer.Dial(ctx, t, func(link *route.Link) (err error) {
+		conn, err = k.start(t, link, owner)
 		return err
+	})
+	return conn, reached, err
+}
+
+// start speaks HTTP/2 if both sides know to. Otherwise, like net/http, it tries
+// HTTP/1, whatever Protocols says and whatever private name ALPN gave it.
+func (k *connector) start(t *route.Target, link *route.Link, owner codec.Owner) (codec.Conn, error) {
+	negotiated := ""
+	if link.TLS != nil {
+		negotiated = link.TLS.NegotiatedProtocol
 	}
-	_, err := k.dialer.Dial(ctx, t)
-	return err
+	priorKnowledge := !t.TLS && link.TLS == nil && t.Forecast == route.Multiplexed
+	switch {
+	case priorKnowledge, negotiated == "h2" && k.dialer.Protocols.HTTP2() && !t.HTTP1Only:
+		return h2.NewConn(link.Wire, link.TLS, &k.http2, owner)
+	case negotiated != "" && slices.Contains(k.nextProtos, negotiated):
+		return nil, fmt.Errorf("sluice: server negotiated protocol %q, and functions in TLSNextProto are not called", negotiated)
+	}
+	return h1.NewConn(link.Wire, link.TLS, &k.http1), nil
 }

@@ -88,9 +88,6 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 			return delivered, true, err
 		}
 		a.Discard()
-		if report.Pooled && report.Progress == codec.Unanswered && spent.retries > 1 {
-			a.DropIdle()
-		}
 		if err := call.Rewind(); err != nil {
 			return nil, mayHaveRun, err
 		}

@@ -61,6 +61,7 @@ func (t *Transport) readSettings() settings {
 
 // check is lenient with net/http's fields, as net/http is.
 func (t *Transport) check() error {
+	guarded := t.Dialer != nil && (t.Dialer.Control != nil || t.Dialer.ControlContext != nil)
 	problem := ""
 	switch {
 	case t.MaxConnLifetime < 0:
@@ -73,8 +74,10 @@ func (t *Transport) check() error {
 		problem = "Balance cannot choose IPs for DialTLSContext"
 	case t.Balance && t.DialContext != nil && t.Resolver == nil:
 		problem = "Balance with DialContext needs a Resolver, such as net.DefaultResolver"
-	case t.DialContext != nil && t.Dialer != nil && (t.Dialer.Control != nil || t.Dialer.ControlContext != nil):
+	case t.DialContext != nil && guarded:
 		problem = "DialContext would bypass Dialer's Control function"
+	case t.DialTLSContext != nil && guarded:
+		problem = "DialTLSContext would bypass Dialer's Control function"
 	}
 	for _, d := range t.Decoders {
 		if !httpguts.ValidHeaderFieldName(d.Encoding) || d.NewReader == nil {
@@ -197,7 +200,7 @@ func (s *settings) targetFor(u, proxy *url.URL, http1Only bool) (route.Target, e
 // use HTTP/1. It reports whether Protocols allows that.
 func (s *settings) fallBackToHTTP1(u *url.URL, target *route.Target) bool {
 	next, err := s.dialer.Target(u, target.ProxyURL, true)
-	if !s.dialer.HTTP1 || err != nil {
+	if !s.dialer.Protocols.HTTP1() || err != nil {
 		return false
 	}
 	s.http1Hosts.Put(target.Address, struct{}{})

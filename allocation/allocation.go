@@ -279,6 +279,3 @@ func (a *StreamAllocation) failedInFlight(err error, report Report) Report {
 
 // Discard drops the response, if any, so that the request can be sent again.
 func (a *StreamAllocation) Discard() { a.fail(codec.ErrServerClosedIdle, connectionFailed) }
-
-// DropIdle closes the idle connections that are like the one that failed a.
-func (a *StreamAllocation) DropIdle() { a.call.engine.Pool.DropIdle(a.grant.Conn) }

@@ -2,178 +2,190 @@ package pool
 
 import (
 	"context"
-	"net/netip"
-	"slices"
-	"time"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/list"
+	"github.com/sluice/sluice/route"
 )
 
-// lookupInterval is how often a balanced host that is in use is looked up.
-const lookupInterval = 5 * time.Second
+// A balancer keeps a host's lanes in step with DNS. Until a look-up succeeds,
+// the host has the one lane that it would have without Balance.
+type balancer struct {
+	host     *host
+	routes   []route.Route // the last answer; replaced, never changed
+	lanes    map[route.Hop]*lane
+	withRoom list.Heap[lane] // the best on top
+	turns    uint64
 
-func (l *lane) load() int { return l.streams + l.dials + l.reserved }
+	lookedUp     instant            // when the last look-up ended
+	cancelLookup context.CancelFunc // not nil during a look-up
+}
 
-// before orders lanes: those that are up, then by least in flight, then by
-// whose last turn is longest ago.
-func (l *lane) before(other *lane) bool {
+func newBalancer(h *host, first *lane) *balancer {
+	lanes := map[route.Hop]*lane{{}: first}
+	return &balancer{host: h, lanes: lanes, withRoom: list.NewHeap((*lane).before), lookedUp: -2 * lookupInterval}
+}
+
+// refresh starts a look-up if one is due. Requests drive it, so a host that is not in use costs nothing.
+func (b *balancer) refresh(ctx context.Context, now instant) {
+	age := now - b.lookedUp
 	switch {
-	case l.down != other.down:
-		return other.down
-	case l.load() != other.load():
-		return l.load() < other.load()
+	case b.cancelLookup != nil || age < lookupInterval:
+	case age <= lookupInterval+patience:
+		b.lookUp(context.Background()) // no request waits for it, so none should see it in its trace
+	default:
+		// The host is new or has been quiet, and its old IPs may be someone else's by now.
+		b.host.heldUntil = now + patience
+		b.lookUp(ctx)
 	}
-	return l.lastTurn < other.lastTurn
 }
 
-func (h *host) nextLane() *lane {
-	best := h.lanes[0]
-	for _, l := range h.lanes[1:] {
-		if l.before(best) {
-			best = l
-		}
-	}
-	return best
-}
-
-func (p *Pool) takeTurn(l *lane) {
-	p.turn++
-	l.lastTurn = p.turn
-}
-
-// routesFor returns the IPs that a dial for l may fall back on.
-func (h *host) routesFor(l *lane, probe bool) []netip.Addr {
-	if probe {
-		return []netip.Addr{l.ip}
-	}
-	ips := make([]netip.Addr, len(h.lanes))
-	for i, other := range h.lanes {
-		ips[i] = other.ip
-	}
-	return ips
-}
-
-// placeInLane moves a new connection to the lane of the IP that it reached,
-// and reports whether there still is one.
-func (h *host) placeInLane(c *Conn) bool {
-	if !c.lane.ip.IsValid() {
-		return true
-	}
-	reached := c.Link.Route.Addr()
-	c.lane.down = c.lane.ip != reached
-	i := slices.IndexFunc(h.lanes, func(l *lane) bool { return l.ip == reached })
-	if i >= 0 {
-		c.lane = h.lanes[i]
-		c.lane.down = false
-	}
-	return i >= 0
-}
-
-// refresh looks h up in the background, if that is due. Requests drive it, so
-// a host that is not in use costs nothing.
-func (p *Pool) refresh(ctx context.Context, h *host, now time.Time) {
-	if h.cancelLookup != nil || len(h.lanes) > 0 && now.Before(h.nextLookup) {
+// lookUp starts a look-up, unless one is running. If that fails, the lanes stay as they are.
+func (b *balancer) lookUp(ctx context.Context) {
+	if b.cancelLookup != nil {
 		return
 	}
-	if len(h.lanes) > 0 {
-		ctx = context.Background() // no request waits for it, so none should see it in its trace
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), orphanLifetime)
-	h.cancelLookup = cancel
+	h := b.host
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), backgroundLimit)
+	b.cancelLookup = cancel
 	go func() {
 		defer cancel()
-		ips, healthy, err := p.config.Lookup(ctx, h.target)
-		now := time.Now()
-		p.mu.Lock()
-		defer p.unlock()
-		h.cancelLookup, h.nextLookup = nil, now.Add(lookupInterval)
-		switch {
-		case p.closed || p.hosts[h.target.Address] != h:
+		routes, err := h.pool.lookUp(ctx, &h.target)
+		now := h.lock()
+		defer h.unlock(now)
+		b.cancelLookup = nil
+		b.lookedUp = now
+		h.heldUntil = 0
+		if h.forgottenAs != 0 || h.pool.closed.Load() {
 			return
-		case len(h.lanes) == 0 && err != nil:
-			h.counts.Dials++
-			h.counts.DialFailures++
-			p.failWaiters(h, err, now)
-		case len(h.lanes) == 0:
-			p.setLanes(h, ips, healthy)
-		default:
-			if err == nil {
-				p.setLanes(h, ips, healthy)
-			}
-			p.probeDownLanes(h, now)
-			p.evenOut(h)
 		}
-		p.dispatch(h, now)
+		first := b.routes == nil
+		if err == nil {
+			b.setRoutes(routes, now)
+		}
+		if !first {
+			b.probe(now)
+			b.evenOut(now)
+		}
 	}()
 }
 
-// setLanes adds a lane for each new IP and drains those of the IPs that have gone.
-func (p *Pool) setLanes(h *host, ips []netip.Addr, healthy int) {
-	h.replan()
-	old := make(map[netip.Addr]*lane, len(h.lanes))
-	for _, l := range h.lanes {
-		old[l.ip] = l
-	}
-	h.lanes = make([]*lane, len(ips))
-	// A host whose connections last one request is forgotten after each, so
-	// each start is on a different IP.
-	p.starts++
-	for i, ip := range ips {
-		l := old[ip]
-		if delete(old, ip); l == nil {
-			l = &lane{ip: ip, down: i >= healthy}
-			if i != int(p.starts%uint(max(healthy, 1))) {
-				p.takeTurn(l)
-			}
+func (p *Pool) lookUp(ctx context.Context, t *route.Target) (routes []route.Route, err error) {
+	err = p.withFiles(ctx, func() (err error) {
+		routes, err = p.config.Lookup(ctx, t)
+		return err
+	})
+	return routes, err
+}
+
+// setRoutes adds a lane for each new route and drains those of the routes that have gone.
+func (b *balancer) setRoutes(routes []route.Route, now instant) {
+	h := b.host
+	gone := b.lanes
+	b.routes = routes
+	b.lanes = make(map[route.Hop]*lane, len(routes))
+	// A host whose connections last one request is forgotten after each, so each start is on a different IP.
+	first := int(h.pool.firstTurns.Add(1) % uint64(len(routes)))
+	for i := range routes {
+		r := routes[(first+i)%len(routes)]
+		if l := gone[r.Hop]; l != nil {
+			b.lanes[r.Hop] = l
+			delete(gone, r.Hop)
+			l.checkHealth()
+		} else {
+			b.addLane(r)
 		}
-		h.lanes[i] = l
+	}
+	if len(gone) == 0 {
+		return
+	}
+	for _, l := range gone {
+		l.unreserve(l.reserved)
+		h.lanes.Remove(&l.inLanes)
+		b.withRoom.Remove(&l.inWithRoom)
 	}
 	for c := range h.conns.All {
-		if old[c.lane.ip] == c.lane {
-			p.retire(c, codec.Rebalanced)
+		if !c.lane.listed() {
+			c.retire(codec.Rebalanced, now)
+		}
+	}
+	// A dial to an IP that has gone may never end, so its owner gets another.
+	for w := h.dialling.Back(); w != nil; {
+		d := w.dial
+		w = w.inHost.Prev()
+		if !d.lane.listed() {
+			d.disown(false)
 		}
 	}
 }
 
-// probeDownLanes dials the lanes that are down, so that no request has to find out.
-func (p *Pool) probeDownLanes(h *host, now time.Time) {
-	for _, l := range h.lanes {
+func (b *balancer) addLane(r route.Route) *lane {
+	l := newLane(b.host, r)
+	b.lanes[r.Hop] = l
+	b.host.lanes.Put(&l.inLanes, l)
+	l.takeTurn()
+	l.checkHealth()
+	return l
+}
+
+// laneFor returns the lane of the route that a dial for another lane, or the same, has reached.
+func (b *balancer) laneFor(reached route.Route, aimed *lane) *lane {
+	aimed.checkHealth()
+	l := b.lanes[reached.Hop]
+	switch {
+	case l != nil:
+		l.checkHealth()
+		return l
+	case !aimed.listed():
+		return aimed // DNS has changed since the dial began
+	}
+	// The dial has had a newer answer than the balancer.
+	b.lookUp(context.Background())
+	return b.addLane(reached)
+}
+
+// probe dials the routes that have a setback, so that no request has to find out whether they have recovered.
+func (b *balancer) probe(now instant) {
+	h := b.host
+	for _, r := range b.routes {
+		l := b.lanes[r.Hop]
 		switch {
-		case !l.down || l.dials > 0:
-		case p.atLimit(h):
-			l.down = false // there is no slot for a probe, so the next dial will be one
+		case l.setback == route.None || l.dials > 0 || l.promised > 0:
+		case h.atLimit():
+			// There is no slot for a probe, so the next dial will be one.
+			h.config.Health.Clear(r)
+			l.checkHealth()
 		default:
-			p.startDial(context.Background(), h, l, true, now)
+			h.startDial(context.Background(), l, nil, probing, now)
 		}
 	}
 }
 
 // evenOut frees slots at MaxConnsPerHost for the lanes that have too few.
-func (p *Pool) evenOut(h *host) {
-	if !p.atLimit(h) {
+func (b *balancer) evenOut(now instant) {
+	h := b.host
+	if !h.atLimit() {
 		return
 	}
-	up := 0
-	for _, l := range h.lanes {
-		if !l.down {
-			up++
+	var healthy []*lane
+	for _, l := range b.lanes {
+		if l.setback == route.None {
+			healthy = append(healthy, l)
 		}
 	}
-	if up == 0 {
+	if len(healthy) == 0 {
 		return
 	}
 	// A lane keeps its share rounded up, unless that leaves another short of it rounded down.
-	floor := p.config.MaxConnsPerHost / up
+	share := h.config.MaxConnsPerHost / len(healthy)
 	short := 0
-	for _, l := range h.lanes {
-		if !l.down {
-			short += max(floor-l.open-l.dials, 0)
-		}
+	for _, l := range healthy {
+		short += max(share-l.open-l.dials, 0)
 	}
-	for _, keep := range []int{floor + 1, max(floor, 1)} {
+	for _, keep := range []int{share + 1, max(share, 1)} {
 		for c := range h.conns.All {
-			if c.state == open && c.lane.open > keep && (short > 0 || keep > floor) {
-				p.retire(c, codec.Rebalanced)
+			if c.state == open && c.lane.open > keep && (short > 0 || keep > share) {
+				c.retire(codec.Rebalanced, now)
 				short--
 			}
 		}

@@ -6,14 +6,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/route"
 )
 
 // warmPool returns a pool with one idle connection to each of its targets.
 func warmPool(tb testing.TB, hosts int) (*Pool, []route.Target) {
-	p := New(Config{IdleTimeout: 5 * time.Minute, Dial: func(_ context.Context, _ route.Target, c *Conn) error {
-		c.Link, c.Codec = new(route.Link), new(modelConn)
-		return nil
+	p := New(Config{IdleTimeout: 5 * time.Minute, Dial: func(context.Context, *route.Target, codec.Owner) (codec.Conn, route.Reached, error) {
+		return new(modelConn), route.Reached{}, nil
 	}})
 	tb.Cleanup(func() { <-p.Close() })
 	targets := make([]route.Target, hosts)

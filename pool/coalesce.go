@@ -4,135 +4,129 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-	"strconv"
 	"sync"
-	"time"
+	"weak"
 
+	"github.com/sluice/sluice/internal/bounded"
 	"github.com/sluice/sluice/route"
 )
 
 const (
-	maxExcluded = 1024
-	// maxGuests bounds the hosts remembered for one connection, since a
-	// wildcard certificate covers any number. Further ones are looked up each time.
-	maxGuests = 1024
+	// maxBorrowers bounds the hosts whose lender is remembered, since a wildcard
+	// certificate covers any number. Further ones are looked up each time.
+	maxBorrowers = 4096
+	maxExcluded  = 1024
+	// maxLenders bounds the connections to one IP that a request considers.
+	maxLenders = 64
 )
 
-// A coalescer lends HTTP/2 connections to other hosts (RFC 9113, section 9.1.1).
+// A coalescer lends multiplexed connections to other hosts (RFC 9113, section 9.1.1).
+// A nil one lends none.
 type coalescer struct {
-	pool *Pool
+	lenders  *bounded.Map[route.Address, weak.Pointer[Conn]] // by borrower
+	excluded *bounded.Map[route.Address, struct{}]           // after a 421
 
-	mu       sync.Mutex
-	byRoute  map[netip.AddrPort][]*Conn
-	lenders  map[route.Address]*Conn
-	guests   map[*Conn][]route.Address // of each connection in byRoute
-	excluded map[route.Address]bool    // after a 421
+	mu   sync.Mutex
+	byIP map[netip.AddrPort][]*Conn
 }
 
-func newCoalescer(p *Pool) *coalescer {
+func newCoalescer() *coalescer {
 	return &coalescer{
-		pool:    p,
-		byRoute: map[netip.AddrPort][]*Conn{}, lenders: map[route.Address]*Conn{},
-		guests: map[*Conn][]route.Address{}, excluded: map[route.Address]bool{},
+		lenders:  bounded.New[route.Address, weak.Pointer[Conn]](maxBorrowers),
+		excluded: bounded.New[route.Address, struct{}](maxExcluded),
+		byIP:     map[netip.AddrPort][]*Conn{},
 	}
 }
 
 func coalescible(addr route.Address) bool { return addr.TLS && addr.Proxy == "" && !addr.HTTP1Only }
 
-// observing returns a pool hook that keeps the index and then calls next, if any.
-func (co *coalescer) observing(next func(Event)) func(Event) {
-	return func(e Event) {
-		if c := e.Conn; c != nil && c.Link.HTTP2 && c.Link.Route.IsValid() && coalescible(e.Address) && len(c.Link.TLS.VerifiedChains) > 0 {
-			co.index(c, e.Kind == Opened)
-		}
-		if next != nil {
-			next(e)
-		}
+// add offers a new multiplexed connection to other hosts.
+func (co *coalescer) add(c *Conn) {
+	ip, state := c.reached.IP, c.Codec.Info().TLS
+	if co == nil || !ip.IsValid() || !coalescible(c.Address()) || len(state.VerifiedChains) == 0 {
+		return
+	}
+	co.mu.Lock()
+	defer co.mu.Unlock()
+	if len(co.byIP[ip]) < maxLenders {
+		co.byIP[ip] = append(co.byIP[ip], c)
 	}
 }
 
-func (co *coalescer) index(c *Conn, opened bool) {
-	co.mu.Lock()
-	defer co.mu.Unlock()
-	at := c.Link.Route
-	if opened {
-		co.byRoute[at], co.guests[c] = append(co.byRoute[at], c), nil
+func (co *coalescer) remove(c *Conn) {
+	if co == nil {
 		return
 	}
-	if co.byRoute[at] = slices.DeleteFunc(co.byRoute[at], func(other *Conn) bool { return other == c }); len(co.byRoute[at]) == 0 {
-		delete(co.byRoute, at)
+	co.mu.Lock()
+	defer co.mu.Unlock()
+	ip := c.reached.IP
+	co.byIP[ip] = slices.DeleteFunc(co.byIP[ip], func(other *Conn) bool { return other == c })
+	if len(co.byIP[ip]) == 0 {
+		delete(co.byIP, ip)
 	}
-	for _, guest := range co.guests[c] {
-		if co.lenders[guest] == c {
-			delete(co.lenders, guest)
-		}
-	}
-	delete(co.guests, c)
 }
 
 // exclude keeps a host that was misdirected on connections of its own.
-func (co *coalescer) exclude(addr route.Address) {
+func (co *coalescer) exclude(addr route.Address) { co.excluded.Put(detached(addr), struct{}{}) }
+
+func (co *coalescer) empty() bool {
 	co.mu.Lock()
 	defer co.mu.Unlock()
-	for other := range co.excluded {
-		if len(co.excluded) < maxExcluded {
-			break
-		}
-		delete(co.excluded, other)
-	}
-	co.excluded[addr] = true
+	return len(co.byIP) == 0
 }
 
-// join returns a grant on another host's connection, if one will do. It leaves
-// the result of any look-up in t.
-func (co *coalescer) join(ctx context.Context, t *route.Target, now time.Time) (grant Grant, err error) {
-	p, config := co.pool, &co.pool.config
-	if !coalescible(t.Address) || !config.Dialer.Resolves(t) {
-		return grant, nil
-	}
-	co.mu.Lock()
-	lender, hopeless := co.lenders[t.Address], co.excluded[t.Address] || len(co.byRoute) == 0
-	co.mu.Unlock()
-	if hopeless {
-		return grant, nil
-	}
-	if lender != nil {
-		if grant, ok := p.Join(lender, now); ok {
-			return grant, nil
-		}
-	}
-	if p.Knows(t.Address) {
-		return grant, nil
-	}
-	if t.IPs, _, err = config.Dialer.Lookup(ctx, *t); err != nil || config.Lookup != nil && len(t.IPs) > 1 {
-		return grant, err
-	}
-	for _, conn := range co.candidates(t) {
-		if conn.Link.TLS.VerifiedChains[0][0].VerifyHostname(t.Host) != nil {
-			continue
-		}
-		if grant, ok := p.Join(conn, time.Now()); ok {
-			co.remember(t.Address, conn)
-			return grant, nil
-		}
-	}
-	return grant, nil
-}
-
-func (co *coalescer) candidates(t *route.Target) (conns []*Conn) {
-	port, _ := strconv.ParseUint(t.Port, 10, 16) // the look-up has checked it
+func (co *coalescer) connsTo(routes []route.Route) (conns []*Conn) {
 	co.mu.Lock()
 	defer co.mu.Unlock()
-	for _, ip := range t.IPs {
-		conns = append(conns, co.byRoute[netip.AddrPortFrom(ip, uint16(port))]...)
+	for _, r := range routes {
+		conns = append(conns, co.byIP[r.IP]...)
 	}
 	return conns
 }
 
-func (co *coalescer) remember(guest route.Address, c *Conn) {
-	co.mu.Lock()
-	defer co.mu.Unlock()
-	if guests, open := co.guests[c]; open && len(guests) < maxGuests && co.lenders[guest] != c {
-		co.guests[c], co.lenders[guest] = append(guests, guest), c
+// borrow returns a grant on another host's connection, if one will do.
+// Otherwise it returns t's routes, if it has looked them up.
+func (p *Pool) borrow(ctx context.Context, t *route.Target) (Grant, []route.Route, error) {
+	co := p.coalescer
+	if _, excluded := co.excluded.Get(t.Address); excluded || !coalescible(t.Address) {
+		return Grant{}, nil, nil
 	}
+	remembered, _ := co.lenders.Get(t.Address)
+	if lender := remembered.Value(); lender != nil {
+		if g, ok := lender.lend(t.Address); ok {
+			return g, nil, nil
+		}
+	}
+	if co.empty() {
+		return Grant{}, nil, nil
+	}
+	routes, err := p.lookUp(ctx, t)
+	if err != nil || p.config.Balance && len(routes) > 1 {
+		return Grant{}, routes, err
+	}
+	for _, c := range co.connsTo(routes) {
+		if c.Codec.Info().TLS.VerifiedChains[0][0].VerifyHostname(t.Host) != nil {
+			continue
+		}
+		if g, ok := c.lend(t.Address); ok {
+			co.lenders.Put(detached(t.Address), weak.Make(c))
+			return g, nil, nil
+		}
+	}
+	return Grant{}, routes, nil
+}
+
+// lend returns a grant for another host, if c has room that its own host does not need.
+func (c *Conn) lend(borrower route.Address) (Grant, bool) {
+	h := c.host
+	now := h.lock()
+	defer h.unlock(now)
+	if !c.hasRoom() || h.waiting() > 0 || c.retireIfExpired(now) {
+		return Grant{}, false
+	}
+	h.pool.noteRequest()
+	g := c.grant(now)
+	g.Borrowed = true
+	g.asked = &borrower
+	return g, true
 }

@@ -1,7 +1,7 @@
 package pool
 
 import (
-	"slices"
+	"math/rand/v2"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -9,185 +9,93 @@ import (
 	"github.com/sluice/sluice/route"
 )
 
-type state uint8
+// A connection goes through these states in order, by Conn.admit, Conn.retire and Conn.close.
+type connState uint8
 
 const (
-	dialling state = iota
-	open           // it takes new streams
-	draining       // it takes none, and closes when the last one leaves
-	closed
+	connecting connState = iota
+	open                 // it takes new streams
+	draining             // it takes none, and closes when the last one leaves
+	closed               // it has been handed to the closer
 )
 
-// A Conn is a pooled connection. The pool's mutex guards its private fields.
+const (
+	// unannounced stands for the stream limit of a server that has not given one yet.
+	unannounced = -1
+	// unlimited is a promise that any burst can wait for.
+	unlimited = 1 << 20
+)
+
+// A Conn is a pooled connection. Its host's lock guards the private fields.
 type Conn struct {
-	Link  *route.Link
 	Codec codec.Conn
 
-	pool   *Pool
-	host   *host
-	lane   *lane
-	state  state
-	reason codec.CloseReason // why it is draining or closed
+	host        *host
+	lane        *lane
+	reached     route.Reached
+	number      uint64 // its dial's, among those of its host
+	multiplexed bool
+	state       connState
+	holdsSlot   bool
+	used        bool              // it has had a grant
+	tried       bool              // a request has been sent on it
+	reason      codec.CloseReason // why it is draining or closed
 
-	streams int  // grants not yet released
-	limit   int  // on streams
-	settled bool // limit is the peer's, not a guess
-	used    bool
+	streams   int // grants not yet released
+	limit     int // on streams
+	announced int // the server's stream limit
+	promise   int
 
-	opened    time.Time
-	retireAt  time.Time // zero if never
-	idleSince time.Time // zero unless it is idle
-	idleLimit time.Duration
-	// promise is set while waiters count on the connection: it is about to
-	// learn its stream limit, or to be released.
-	promise *time.Timer
-	// overstay frees the slot of a connection that drains for long.
-	overstay  *time.Timer
-	slotFreed bool
+	opened     instant
+	retireAt   instant
+	graceEnds  instant // when its promise expires or, if it is draining, its slot is freed
+	idleSince  instant
+	idleTicket uint64        // see idleOrder
+	idleLimit  time.Duration // the shorter of the pool's and the server's
+	alarm      alarm
 
-	inHost, idleInLane, idleInPool list.Node[Conn]
-}
-
-func (c *Conn) hasRoom() bool { return c.streams < c.limit }
-func (c *Conn) isIdle() bool  { return c.idleInPool.Listed() }
-
-// expired returns the reason why c is too old to use, if it is.
-func (c *Conn) expired(now time.Time) codec.CloseReason {
-	switch {
-	case !c.retireAt.IsZero() && !now.Before(c.retireAt):
-		return codec.Lifetime
-	case c.idleLimit > 0 && c.isIdle() && now.Sub(c.idleSince) >= c.idleTimeout():
-		return codec.IdleTimeout
-	}
-	return ""
-}
-
-// idleTimeout is the shorter of the pool's and the server's, or zero if there is neither.
-func (c *Conn) idleTimeout() time.Duration {
-	if own := c.pool.config.IdleTimeout; own > 0 {
-		return min(own, c.idleLimit)
-	}
-	return c.idleLimit
+	inHost, inIdle, inExclusive list.Node[Conn]
+	inMultiplexed               list.Slot[Conn]
 }
 
 // Address returns the address that c was dialled for.
 func (c *Conn) Address() route.Address { return c.host.target.Address }
 
-// update runs a change to c under the lock, and then dispatches its host.
-func (c *Conn) update(change func()) {
-	now := time.Now()
-	c.pool.mu.Lock()
-	defer c.pool.unlock()
-	if c.state == closed {
+func (c *Conn) hasRoom() bool { return c.state == open && c.streams < c.limit }
+func (c *Conn) isIdle() bool  { return c.inIdle.Listed() }
+
+// admit opens a connection that has just been dialled.
+func (c *Conn) admit(l *lane, now instant) {
+	h := c.host
+	c.state = open
+	c.lane = l
+	c.opened = now
+	c.retireAt = after(now, h.config.MaxLifetime-rand.N(h.config.MaxLifetime/10+1))
+	h.conns.PushBack(&c.inHost, c)
+	l.open++
+	if !c.multiplexed {
 		return
 	}
-	if change(); c.state != dialling {
-		c.host.replan()
-		c.pool.dispatch(c.host, now)
+	h.pool.coalescer.add(c)
+	if c.announced != unannounced {
+		c.learnLimit(now)
+		return
 	}
+	if l.pauses > 0 {
+		c.limit = 0 // a request sent ahead of the settings would be refused, and spend a retry
+	}
+	c.startPromise(h.streamsPerDial()-c.limit, l.patience(), now)
 }
 
 // Retire gives c no new streams. The first reason stands.
-func (c *Conn) Retire(why codec.CloseReason) { c.update(func() { c.pool.retire(c, why) }) }
-
-// SetStreamLimit records how many streams the peer allows.
-func (c *Conn) SetStreamLimit(n, ended int) {
-	c.update(func() {
-		c.limit, c.settled = n+ended, true
-		c.host.streamLimit = max(n, 1)
-		c.endPromise()
-	})
-}
-
-// ReturningWithin says that c will probably be released in the given time, so
-// that a request had better wait for it than dial.
-func (c *Conn) ReturningWithin(d time.Duration) {
-	c.update(func() {
-		if c.state == open && c.streams > 0 && !c.Codec.Info().Multiplexed {
-			c.startPromise(d)
-		}
-	})
-}
-
-func (c *Conn) startPromise(d time.Duration) {
-	c.endPromise()
-	c.lane.promising = append(c.lane.promising, c)
-	var timer *time.Timer
-	timer = time.AfterFunc(d, func() {
-		c.update(func() {
-			if c.promise == timer {
-				c.endPromise()
-			}
-		})
-	})
-	c.promise = timer
-}
-
-func (c *Conn) endPromise() {
-	if c.promise != nil {
-		c.promise.Stop()
-		c.promise = nil
-		c.lane.promising = without(c.lane.promising, c)
-		c.host.replan()
-	}
-}
-
-func without(conns []*Conn, c *Conn) []*Conn {
-	return slices.DeleteFunc(conns, func(other *Conn) bool { return other == c })
-}
-
-func (p *Pool) grant(c *Conn, now time.Time) Grant {
-	g := Grant{Conn: c, Reused: c.used, HasAlternative: c.Link.HasAlternative}
-	if c.isIdle() {
-		g.WasIdle, g.IdleFor = true, max(now.Sub(c.idleSince), 0)
-		p.leaveIdle(c)
-	}
-	if c.used {
-		c.host.counts.Reuses++
-	}
-	c.used = true
-	c.streams++
-	c.lane.streams++
-	p.takeTurn(c.lane)
-	if p.config.SingleUse {
-		p.retire(c, codec.ByClient)
-	}
-	return g
-}
-
-func (p *Pool) release(c *Conn, now time.Time) {
-	c.streams--
-	c.lane.streams--
-	if !c.Codec.Info().Multiplexed {
-		c.endPromise()
-	}
-	p.offer(c, now)
-}
-
-// offer finds work for a connection that is new or has just been released.
-// Failing that, it goes idle or closes.
-func (p *Pool) offer(c *Conn, now time.Time) {
-	h := c.host
-	if why := c.expired(now); why != "" {
-		p.retire(c, why)
-	}
-	// With several lanes the queue is served by whose turn it is, not by who is free.
-	for c.state == open && c.hasRoom() && (h.dialling.Len() > 0 || h.queued.Len() > 0 && len(h.lanes) == 1) {
-		p.resolve(h.firstWaiter(), p.grant(c, now), nil, now)
-	}
-	if c.streams == 0 && c.state == open {
-		p.enterIdle(c, now)
-	}
-	p.dispatch(h, now)
-	if c.isIdle() {
-		p.enforceIdleLimits(c)
-	} else if c.streams == 0 {
-		p.doom(c)
-	}
+func (c *Conn) Retire(why codec.CloseReason) {
+	now := c.host.lock()
+	defer c.host.unlock(now)
+	c.retire(why, now)
 }
 
 // retire gives c no new streams, and closes it if it has none.
-func (p *Pool) retire(c *Conn, why codec.CloseReason) {
+func (c *Conn) retire(why codec.CloseReason, now instant) {
 	if c.reason == "" || why == codec.Upgraded && c.state != closed {
 		c.reason = why
 	}
@@ -196,36 +104,230 @@ func (p *Pool) retire(c *Conn, why codec.CloseReason) {
 	}
 	c.state = draining
 	c.lane.open--
+	if c.lane.newest == c {
+		c.lane.newest = nil
+	}
 	c.endPromise()
-	if c.Codec.Info().Multiplexed {
-		c.lane.shared = without(c.lane.shared, c)
-	}
-	if c.isIdle() {
-		p.leaveIdle(c)
-	}
+	c.leaveIdle()
+	c.noteRoom()
+	c.lane.changed()
 	if c.streams == 0 {
-		p.doom(c)
-	} else if c.Codec.Info().Multiplexed && c.reason != codec.ByClient && p.config.MaxConnsPerHost > 0 {
+		c.close()
+	} else if c.multiplexed && c.reason != codec.ByClient && c.host.config.MaxConnsPerHost > 0 {
 		// A stream may last for hours, and must not keep the host's requests waiting that long.
-		c.overstay = time.AfterFunc(patience, func() { c.update(c.freeSlot) })
+		c.graceEnds = now + patience
+		c.alarm.set(c.graceEnds, now, c)
 	}
 }
 
+func (c *Conn) retireIfExpired(now instant) bool {
+	switch {
+	case now >= c.retireAt:
+		c.retire(codec.Lifetime, now)
+	case c.isIdle() && now >= after(c.idleSince, c.idleLimit):
+		c.retire(codec.IdleTimeout, now)
+	default:
+		return false
+	}
+	return true
+}
+
+// close closes a draining connection in the background. It keeps its slot until then.
+func (c *Conn) close() {
+	if c.state != draining {
+		return
+	}
+	h := c.host
+	c.state = closed
+	c.alarm.stop()
+	h.conns.Remove(&c.inHost)
+	h.counts.countClose(c.reason, 1)
+	if c.multiplexed {
+		h.pool.coalescer.remove(c)
+		h.weighClose(c)
+	}
+	h.pool.closer.start(c)
+}
+
 func (c *Conn) freeSlot() {
-	if !c.slotFreed {
-		c.slotFreed = true
+	if c.holdsSlot {
+		c.holdsSlot = false
 		c.host.slots--
 	}
 }
 
-// doom has a draining connection closed at the unlock.
-func (p *Pool) doom(c *Conn) {
-	if c.state == draining {
-		if c.state = closed; c.overstay != nil {
-			c.overstay.Stop()
+// SetStreamLimit records how many streams the server allows.
+func (c *Conn) SetStreamLimit(limit, ended int) {
+	now := c.host.lock()
+	defer c.host.unlock(now)
+	previous := c.announced
+	c.announced = limit
+	c.limit = limit
+	if limit > 0 {
+		c.limit += ended
+	}
+	if c.state != open {
+		return
+	}
+	if limit != previous {
+		c.learnLimit(now)
+	}
+	c.settle(now)
+}
+
+// learnLimit acts on a change in the server's stream limit.
+func (c *Conn) learnLimit(now instant) {
+	h, l := c.host, c.lane
+	if c.announced == 0 {
+		// The server will raise it when it is ready. Another connection is tried ever more rarely.
+		c.blame(route.Paused)
+		l.unreserve(l.reserved)
+		c.startPromise(unlimited, l.patience(), now)
+		l.pauses++
+		return
+	}
+	h.streamLimit = min(c.announced, unlimited)
+	c.endPromise()
+	if l.pauses > 0 {
+		l.pauses = 0
+		h.config.Health.Clear(c.reached.Route)
+		l.checkHealth()
+	}
+}
+
+// patience returns how long waiters count on a server to allow them streams.
+func (l *lane) patience() time.Duration { return min(patience<<min(l.pauses, 8), backgroundLimit) }
+
+// ReturningWithin says that c will probably be released in the given time, so
+// that a request had better wait for it than dial.
+func (c *Conn) ReturningWithin(d time.Duration) {
+	now := c.host.lock()
+	defer c.host.unlock(now)
+	if c.state == open && c.streams > 0 && !c.multiplexed {
+		c.startPromise(1, d, now)
+	}
+}
+
+func (c *Conn) startPromise(streams int, d time.Duration, now instant) {
+	c.lane.setPromise(&c.promise, streams)
+	c.graceEnds = now + d
+	c.alarm.set(c.graceEnds, now, c)
+}
+
+func (c *Conn) endPromise() {
+	c.lane.setPromise(&c.promise, 0)
+	c.graceEnds = never
+}
+
+func (c *Conn) grant(now instant) Grant {
+	h := c.host
+	g := Grant{Conn: c, Reused: c.used, HasAlternative: c.reached.HasAlternative, answers: h.history.answers}
+	if c.isIdle() {
+		g.WasIdle = true
+		g.IdleFor = max(now-c.idleSince, 0)
+		g.idleTicket = c.idleTicket
+		c.leaveIdle()
+	}
+	if c.used {
+		h.counts.Reuses++
+	}
+	c.used = true
+	c.streams++
+	c.lane.streams++
+	c.noteRoom()
+	c.lane.takeTurn()
+	if h.config.SingleUse {
+		c.retire(codec.ByClient, now)
+	}
+	return g
+}
+
+func (c *Conn) release(now instant) {
+	c.streams--
+	c.lane.streams--
+	if !c.multiplexed {
+		c.endPromise()
+	}
+	c.lane.changed()
+	c.offer(now)
+}
+
+// offer gives a connection that is new or has just been released to the first
+// waiter. With several lanes, the queue is served by whose turn it is instead.
+func (c *Conn) offer(now instant) {
+	h := c.host
+	wanted := h.dialling.Len() > 0 || h.queued.Len() > 0 && h.lanes.Len() == 1
+	if wanted && c.hasRoom() && now >= h.heldUntil && !c.retireIfExpired(now) {
+		h.serve(h.firstWaiter(), c, now)
+	}
+	c.settle(now)
+}
+
+// settle puts c where its streams and limit now say: among those with room, idle or closed.
+func (c *Conn) settle(now instant) {
+	c.retireIfExpired(now)
+	// Closing a connection that waiters expect to allow streams would only cause another dial.
+	expected := c.limit == 0 && c.promise > 0 && c.host.waiting() > 0
+	if c.state == open && c.streams == 0 && !c.isIdle() && !expected {
+		c.enterIdle(now)
+	}
+	c.noteRoom()
+	c.lane.changed()
+	switch {
+	case c.isIdle():
+		c.enforceIdleLimits(now)
+	case c.streams == 0:
+		c.close()
+	}
+	if c.state != closed {
+		c.alarm.set(c.nextCheck(now), now, c)
+	}
+}
+
+// noteRoom keeps c among its lane's connections with room for as long as it has some.
+func (c *Conn) noteRoom() {
+	l := c.lane
+	switch {
+	case c.hasRoom() == (c.inMultiplexed.Listed() || c.inExclusive.Listed()):
+	case c.inMultiplexed.Listed():
+		l.multiplexed.Remove(&c.inMultiplexed)
+	case c.inExclusive.Listed():
+		l.exclusive.Remove(&c.inExclusive)
+	case c.multiplexed:
+		l.multiplexed.Put(&c.inMultiplexed, c)
+	default:
+		l.exclusive.PushBack(&c.inExclusive, c)
+	}
+}
+
+// nextCheck returns when c next needs its alarm.
+func (c *Conn) nextCheck(now instant) instant {
+	if !c.isIdle() {
+		return c.graceEnds
+	}
+	next := min(c.graceEnds, c.retireAt, after(c.idleSince, c.idleLimit))
+	if c.multiplexed {
+		return next // it tells its owner when it dies
+	}
+	return min(next, now-now%checkInterval+checkInterval)
+}
+
+// ring does whatever has become due for c.
+func (c *Conn) ring() {
+	now := c.host.lock()
+	c.alarm.stop()
+	if now >= c.graceEnds {
+		c.endPromise()
+		if c.state == draining {
+			c.freeSlot()
+		} else if c.announced == unannounced {
+			c.limit = 1
 		}
-		c.host.conns.Remove(&c.inHost)
-		c.host.counts.countClose(c.reason, 1)
-		p.doomed = append(p.doomed, c)
+	}
+	c.settle(now)
+	check := c.isIdle() && !c.multiplexed
+	c.host.unlock(now)
+	if check && !c.Codec.Alive() {
+		c.Retire(codec.ByServer)
 	}
 }

@@ -2,7 +2,7 @@ package pool
 
 import (
 	"context"
-	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -11,246 +11,342 @@ import (
 )
 
 const (
-	// patience is how long waiters count on a dial that is not their own, or
-	// on a new connection's settings.
-	patience = 500 * time.Millisecond
-	// maxOrphans is how many dials that nobody waits for may run for one host.
+	// maxOrphans is how many orphans may run for one host.
 	maxOrphans = 4
-	// adoptAt is how many of them make a new waiter take one over instead of dialling.
-	adoptAt = 2
-	// orphanLifetime bounds a dial whose request has gone, since the caller's
-	// dial function may have no timeout.
-	orphanLifetime = 30 * time.Second
+	// fanOut is how many more waiters dial for themselves after each dial that lets them down.
+	fanOut = 32
+)
+
+// A dialState says who wants a dial. Only dial.become changes it:
+//
+//	awaited ⇄ orphaned ─┬─► ended
+//	probing ────────────┘
+type dialState uint8
+
+const (
+	awaited  dialState = iota // by a waiter or by Preconnect
+	orphaned                  // by nobody; the next request may use its connection
+	probing                   // it tests a route that has had a setback
+	ended                     // it has returned or been cancelled
+)
+
+// A dialNeed says how sure it is that a dial's connection will be needed.
+type dialNeed uint8
+
+const (
+	needed     dialNeed = iota // the host's other connections are full
+	maybeSpare                 // it may duplicate a multiplexed connection
+	overdue                    // the same, and waiters have stopped counting on it
 )
 
 // A dial belongs to the pool: it may outlive the request that started it.
 type dial struct {
-	host    *host
-	lane    *lane
-	waiter  *Waiter
-	started time.Time
-	cancel  context.CancelFunc
-	timer   *time.Timer
-	done    chan struct{}
-	err     error // set before done is closed
+	host        *host
+	lane        *lane
+	state       dialState
+	need        dialNeed
+	owner       *waiter // the one request that its failure fails
+	preconnects int     // calls of Preconnect that wait for it
+	promise     int
+	started     instant
+	alarm       alarm
+	cancelCtx   context.CancelFunc
 
-	pins        int  // calls of Preconnect that wait for it
-	probe       bool // it tests a lane that is down
-	speculative bool // it may turn out to duplicate an HTTP/2 connection
-	slow        bool // it has outlasted patience
-	abandoned   bool // it has been an orphan
-	cancelled   bool
+	done chan struct{}
+	err  error // set before done is closed
 
-	inHost, inOrphans list.Node[dial]
+	inHost, inOrphans, inShared list.Node[dial]
 }
 
-func (p *Pool) atLimit(h *host) bool {
-	return p.config.MaxConnsPerHost > 0 && h.slots >= p.config.MaxConnsPerHost
+func (h *host) atLimit() bool {
+	return h.config.MaxConnsPerHost > 0 && h.slots >= h.config.MaxConnsPerHost
 }
 
-// dialFor gives a queued waiter a dial of its own, if the limits allow.
-func (p *Pool) dialFor(w *Waiter, l *lane, now time.Time) bool {
-	h := w.host
-	d := h.orphans.Back()
-	switch {
-	case h.orphans.Len() >= adoptAt && !d.slow && d.lane == l && !p.sharesDials(h):
-		h.orphans.Remove(&d.inOrphans)
-		d.abandoned = false
-	case p.atLimit(h):
-		return false
-	case p.config.StrictStreams && h.forecast == route.ExpectHTTP2 && !p.config.SingleUse && len(l.shared)+l.dials > 0:
-		return false
-	default:
-		d = p.startDial(w.ctx, h, l, false, now)
+func (h *host) mayDial(l *lane, now instant) bool {
+	strict := h.config.StrictStreams && h.forecast == route.Multiplexed && !h.config.SingleUse
+	return !h.atLimit() && now >= h.dialFrom && !(strict && l.open+l.dials > 0)
+}
+
+// streamsPerDial returns how many waiters a new connection is expected to serve.
+func (h *host) streamsPerDial() int {
+	if h.forecast == route.Exclusive || h.config.SingleUse {
+		return 1
 	}
-	h.queued.Remove(&w.inHost)
-	h.dialling.PushBack(&w.inHost, w)
-	w.dial, d.waiter = d, w
-	return true
+	return h.streamLimit
 }
 
-func (p *Pool) startDial(ctx context.Context, h *host, l *lane, probe bool, now time.Time) *dial {
-	d := &dial{host: h, lane: l, started: now, done: make(chan struct{}), probe: probe}
-	d.speculative = h.forecast != route.ExpectHTTP2 || h.slowDials > 0
-	// The context is not cancelled on success: a caller's connection may depend on it.
-	ctx, d.cancel = context.WithCancel(context.WithoutCancel(ctx))
-	d.timer = time.AfterFunc(patience, func() { p.dialIsSlow(d) })
+// dialsInDoubt returns how many dials l runs side by side before waiters share
+// them. If the host is down, each waiter has to learn that from a dial of its
+// own, and should not have to wait for all the others to do so first.
+func (h *host) dialsInDoubt(l *lane) int {
+	if l.open > 0 {
+		return 0
+	}
+	tolerated := 1
+	if h.forecast == route.Multiplexed {
+		tolerated = 4 // all but one of the connections would be wasted
+	}
+	return fanOut * (l.failedDials + max(l.overdueDials-tolerated, 0))
+}
+
+// startDial starts a dial for l. routes may be nil.
+func (h *host) startDial(ctx context.Context, l *lane, routes []route.Route, state dialState, now instant) *dial {
+	d := &dial{host: h, lane: l, state: state, started: now, done: make(chan struct{})}
+	if h.forecast != route.Multiplexed || l.failedDials+l.overdueDials > 0 || state == probing {
+		d.need = maybeSpare
+	}
+	d.alarm.set(now+patience, now, d)
 	h.dials.PushBack(&d.inHost, d)
 	h.slots++
 	h.counts.Dials++
 	l.dials++
-	p.takeTurn(l)
+	l.takeTurn()
 
 	t := h.target
-	t.IPs, h.resolved = h.resolved, nil
-	if l.ip.IsValid() {
-		t.IPs, t.Prefer = h.routesFor(l, probe), l.ip
+	t.Prefer = l.route.Hop
+	switch {
+	case state == probing:
+		t.Routes = []route.Route{l.route}
+	case l.route != route.Route{}:
+		t.Routes = h.balancer.routes
+	default:
+		t.Routes = routes
 	}
-	go p.runDial(ctx, d, t)
+	if state != probing {
+		d.setPromise(h.streamsPerDial())
+	}
+	c := &Conn{host: h, number: h.counts.Dials, holdsSlot: true, limit: 1, announced: unannounced, graceEnds: never, idleLimit: h.config.IdleTimeout}
+	ctx, d.cancelCtx = context.WithCancel(context.WithoutCancel(ctx))
+	go d.run(ctx, &t, c, state != probing && t.Prefer != route.Hop{})
 	return d
 }
 
-func (p *Pool) runDial(ctx context.Context, d *dial, t route.Target) {
-	c := &Conn{pool: p, host: d.host, lane: d.lane, limit: 1, idleLimit: p.config.IdleTimeout}
-	err := p.config.Dial(ctx, t, c)
-	now := time.Now()
-	if err == nil {
-		p.emit(Event{Kind: Opened, Address: t.Address, Conn: c, Duration: now.Sub(d.started)})
-	} else if ctx.Err() == nil {
-		p.emit(Event{Kind: DialFailed, Address: t.Address, Duration: now.Sub(d.started), Err: err})
-	}
-
-	p.mu.Lock()
-	defer p.unlock()
-	defer close(d.done)
-	owner := d.waiter
-	d.host.endDial(d)
-	if d.err = err; err != nil {
-		p.dialFailed(d, owner, now)
-	} else {
-		p.dialSucceeded(d, owner, c, now)
-	}
-}
-
-func (p *Pool) dialFailed(d *dial, owner *Waiter, now time.Time) {
+func (d *dial) become(next dialState) {
 	h := d.host
-	h.slots--
-	d.cancel()
-	if !d.cancelled {
-		h.counts.DialFailures++
-		d.lane.down = true
-		if owner != nil {
-			p.resolve(owner, Grant{}, d.err, now)
-		}
-		// Waiters that share dials would otherwise fail one at a time, each after a dial's wait.
-		if h.dialFailures++; h.dialFailures >= 2 && p.sharesDials(h) && h.conns.Len() == 0 && !d.probe {
-			for h.queued.Len() > 0 {
-				p.resolve(h.queued.Front(), Grant{}, d.err, now)
-			}
-		}
-	}
-	p.dispatch(h, now)
-}
-
-func (p *Pool) dialSucceeded(d *dial, owner *Waiter, c *Conn, now time.Time) {
-	h := d.host
-	h.dialFailures = 0
-	if h.forecast = route.ExpectHTTP1; c.Codec.Info().Multiplexed {
-		h.forecast = route.ExpectHTTP2
-	}
-	stillListed := h.placeInLane(c)
-	needless := c.Codec.Info().Multiplexed && (d.speculative || d.slow) && p.hasStreamsToSpare(h, c.lane)
-
-	c.state, c.opened = open, now
-	if lifetime := p.config.MaxLifetime; lifetime > 0 {
-		c.retireAt = now.Add(lifetime - rand.N(lifetime/10+1))
-	}
-	h.conns.PushBack(&c.inHost, c)
-	c.lane.open++
-	if c.Codec.Info().Multiplexed {
-		if c.lane.shared = append(c.lane.shared, c); !c.settled {
-			c.startPromise(patience)
-		}
-	}
-	if owner == nil && !p.config.SingleUse && (len(h.lanes) == 1 || !d.probe && (c.reason != "" || !c.hasRoom())) {
-		owner = h.firstWaiter()
-	}
-	switch {
-	case p.closed, owner == nil && p.config.SingleUse:
-		p.retire(c, codec.ByClient)
-	case needless:
-		p.retire(c, codec.IdleLimit)
-	case owner != nil:
-		// Even a connection that has died already goes to a waiter. The attempt
-		// then counts against a retry budget, and dialling cannot go on for ever.
-		p.resolve(owner, p.grant(c, now), nil, now)
-	}
-	if c.reason != "" {
-		p.retire(c, c.reason)
-	} else if !stillListed {
-		p.retire(c, codec.Rebalanced)
-	}
-	p.offer(c, now)
-}
-
-// hasStreamsToSpare reports whether l's HTTP/2 connections can serve all of h's waiters.
-func (p *Pool) hasStreamsToSpare(h *host, l *lane) bool {
-	spare := 0
-	for _, c := range l.shared {
-		if c.promise != nil {
-			spare += h.expectedStreams() - c.streams
-		} else {
-			spare += c.limit - c.streams
-		}
-	}
-	return spare > 0 && spare >= h.waiting()
-}
-
-// dialIsSlow runs each time a dial has taken another spell of patience.
-func (p *Pool) dialIsSlow(d *dial) {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	h := d.host
-	if !d.inHost.Listed() {
+	if d.state == ended || d.state == next {
 		return
 	}
-	if !d.slow {
-		d.slow = true
-		h.slowDials++
-		h.replan()
-	}
-	d.timer.Reset(patience)
-	if (d.abandoned || d.probe) && d.pins == 0 && now.Sub(d.started) >= orphanLifetime {
-		h.cancelDial(d)
-	}
-	h.cancelOrphans(maxOrphans)
-	p.dispatch(h, now)
-}
-
-// endDial takes d off the books, and returns its waiter to the head of the
-// queue. It may be called twice. The dial keeps its slot.
-func (h *host) endDial(d *dial) {
-	if !d.inHost.Listed() {
-		return
-	}
-	d.timer.Stop()
-	h.dials.Remove(&d.inHost)
-	d.lane.dials--
-	if d.slow {
-		h.slowDials--
-	}
-	if d.inOrphans.Listed() {
+	if d.state == orphaned {
 		h.orphans.Remove(&d.inOrphans)
 	}
-	if w := d.waiter; w != nil {
-		w.dial, d.waiter = nil, nil
-		h.dialling.Remove(&w.inHost)
-		h.queued.PushFront(&w.inHost, w)
-	}
-	h.replan()
-}
-
-func (h *host) cancelDial(d *dial) {
-	d.cancelled = true
-	d.cancel()
-	h.endDial(d)
-}
-
-// orphan notes that d's waiter, or a call of Preconnect, no longer waits for it.
-func (h *host) orphan(d *dial) {
-	if w := d.waiter; w != nil {
-		w.dial, d.waiter = nil, nil
-	}
-	if d.abandoned = true; d.pins == 0 && d.inHost.Listed() && !d.inOrphans.Listed() {
+	d.state = next
+	switch next {
+	case orphaned:
 		h.orphans.PushBack(&d.inOrphans, d)
+	case ended:
+		d.alarm.stop()
+		d.setPromise(0)
+		d.requeueOwner()
+		h.dials.Remove(&d.inHost)
+		d.lane.dials--
+		d.lane.changed()
 	}
+}
+
+func (d *dial) setPromise(streams int) {
+	d.lane.setPromise(&d.promise, streams)
+	if d.inShared.Listed() {
+		d.host.sharedDials.Remove(&d.inShared)
+	}
+	if streams > 1 {
+		d.host.sharedDials.PushBack(&d.inShared, d)
+	}
+}
+
+// adopt makes a queued waiter d's owner, which takes one of the promised streams.
+func (d *dial) adopt(w *waiter) {
+	d.host.queued.Remove(&w.inHost)
+	d.host.dialling.PushBack(&w.inHost, w)
+	d.owner = w
+	w.dial = d
+	d.setPromise(d.promise - 1)
+}
+
+func (d *dial) requeueOwner() {
+	w := d.owner
+	if w == nil {
+		return
+	}
+	d.owner = nil
+	w.dial = nil
+	d.host.dialling.Remove(&w.inHost)
+	d.host.queued.PushFront(&w.inHost, w)
+}
+
+// disown lets d run on without its owner, which was served by another connection or gave up.
+func (d *dial) disown(served bool) {
+	d.requeueOwner()
+	// As in net/http, a request does not count on a lone dial that would serve it alone.
+	dependable := d.need != overdue && (d.host.streamsPerDial() > 1 || d.host.orphans.Len() > 0)
+	switch {
+	case served && dependable:
+		d.setPromise(d.promise + 1)
+	case d.lane.reserved == 0:
+		d.setPromise(0) // it was too slow for one request, so the next had better not count on it
+	}
+	d.orphanIfUnwanted()
+}
+
+func (d *dial) orphanIfUnwanted() {
+	if d.state == awaited && d.owner == nil && d.preconnects == 0 {
+		d.become(orphaned)
+	}
+}
+
+// cancel stops a running dial. It keeps its slot until it has returned.
+func (d *dial) cancel() {
+	d.cancelCtx()
+	d.become(ended)
 }
 
 // cancelOrphans cancels the latest orphans beyond keep. It spares one for each
 // queued waiter, who would only start another.
 func (h *host) cancelOrphans(keep int) {
 	for h.orphans.Len() > keep+h.queued.Len() {
-		h.cancelDial(h.orphans.Back())
+		h.orphans.Back().cancel()
 	}
+}
+
+// ring runs each time d has taken another spell of patience.
+func (d *dial) ring() {
+	h, l := d.host, d.lane
+	now := h.lock()
+	defer h.unlock(now)
+	d.alarm.stop()
+	if d.state == ended {
+		return
+	}
+	d.alarm.set(now+patience, now, d)
+	// While other dials keep succeeding, the server is only busy, and more would not help.
+	if d.need != overdue && d.state != probing && now-l.connectedAt >= patience {
+		d.need = overdue
+		d.setPromise(0)
+		l.overdueDials++
+		l.unreserve(fanOut)
+		if h.balancer != nil && h.balancer.lookedUp <= d.started {
+			h.balancer.lookUp(context.Background()) // the IP may have gone
+		}
+	}
+	if d.state != awaited && now-d.started >= backgroundLimit {
+		d.cancel()
+	}
+	h.cancelOrphans(maxOrphans)
+}
+
+// run dials c. If t's routes are from an earlier look-up, it makes another before it fails.
+func (d *dial) run(ctx context.Context, t *route.Target, c *Conn, oldRoutes bool) {
+	h, p := d.host, d.host.pool
+	err := p.connect(ctx, t, c)
+	if err != nil && oldRoutes && ctx.Err() == nil {
+		current, _ := p.lookUp(ctx, t) // if it fails, the dial's error says more
+		tried := make(map[route.Hop]bool, len(t.Routes))
+		for _, r := range t.Routes {
+			tried[r.Hop] = true
+		}
+		t.Routes = slices.DeleteFunc(current, func(r route.Route) bool { return tried[r.Hop] })
+		if len(t.Routes) > 0 {
+			err = p.connect(ctx, t, c)
+		}
+	}
+	took := time.Since(h.epoch) - d.started
+	if err == nil {
+		c.multiplexed = c.Codec.Info().Multiplexed
+		p.emit(Event{Kind: Opened, Address: t.Address, Conn: c, Duration: took})
+	} else if ctx.Err() == nil {
+		p.emit(Event{Kind: DialFailed, Address: t.Address, Duration: took, Err: err})
+	}
+
+	now := h.lock()
+	d.err = err
+	if err == nil {
+		d.succeed(c, now)
+	} else {
+		d.fail(now)
+	}
+	h.unlock(now)
+	close(d.done)
+}
+
+func (p *Pool) connect(ctx context.Context, t *route.Target, c *Conn) error {
+	return p.withFiles(ctx, func() (err error) {
+		c.Codec, c.reached, err = p.config.Dial(ctx, t, c)
+		return err
+	})
+}
+
+func (d *dial) fail(now instant) {
+	h, l, owner := d.host, d.lane, d.owner
+	h.slots--
+	if d.state == ended {
+		return
+	}
+	d.cancel()
+	h.counts.DialFailures++
+	l.failedDials++
+	l.unreserve(fanOut)
+	l.checkHealth()
+	if owner != nil {
+		h.resolve(owner, Grant{}, d.err, now)
+	}
+}
+
+// succeed admits c. The dial's context is not cancelled, since a caller's connection may depend on it.
+func (d *dial) succeed(c *Conn, now instant) {
+	h, l, owner := d.host, d.lane, d.owner
+	if h.balancer != nil {
+		l = h.balancer.laneFor(c.reached.Route, d.lane)
+	}
+	l.failedDials = 0
+	l.overdueDials = 0
+	l.connectedAt = now
+	h.learnProtocol(c.multiplexed)
+	spare := c.multiplexed && d.need != needed && l.newest != nil && l.newest.couldServe(h.waiting())
+	cancelled := d.state == ended
+	probe := d.state == probing
+	unusable := c.reason != "" || !l.listed()
+	c.admit(l, now)
+	d.become(ended)
+
+	if owner == nil && unusable && !probe && !h.config.SingleUse {
+		owner = h.firstWaiter()
+	}
+	switch {
+	case cancelled, owner == nil && h.config.SingleUse:
+		c.retire(codec.ByClient, now)
+	case spare:
+		c.retire(codec.IdleLimit, now)
+	case owner != nil && (c.hasRoom() || c.reason != ""):
+		// Even a connection that has died already goes to a waiter. The attempt
+		// then counts against a retry budget, and dialling cannot go on for ever.
+		h.serve(owner, c, now)
+	}
+	switch {
+	case c.reason != "":
+		c.retire(c.reason, now)
+	case !l.listed():
+		c.retire(codec.Rebalanced, now)
+	case c.multiplexed:
+		l.newest = c
+	}
+	if c.used {
+		c.settle(now)
+	} else {
+		c.offer(now)
+	}
+}
+
+func (h *host) learnProtocol(multiplexed bool) {
+	if multiplexed {
+		h.forecast = route.Multiplexed
+		return
+	}
+	h.forecast = route.Exclusive
+	for d := range h.sharedDials.All {
+		d.setPromise(0)
+	}
+}
+
+// couldServe reports whether c has room for n more streams and at least one, now or by its promise.
+func (c *Conn) couldServe(n int) bool {
+	return c.announced != 0 && c.limit+c.promise-c.streams >= max(n, 1)
 }

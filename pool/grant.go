@@ -11,27 +11,18 @@ import (
 // A Grant is the right to one stream on a connection, until Release.
 type Grant struct {
 	Conn    *Conn
+	IdleFor time.Duration
 	Reused  bool // the connection has had a grant before
 	WasIdle bool
-	IdleFor time.Duration
 	// Borrowed is set if the connection was dialled for another host.
 	Borrowed bool
 	// HasAlternative is set if the host has another route that is worth trying.
 	HasAlternative bool
 
-	asked *route.Address // set if Borrowed
+	answers    uint32         // the host's count of them when this was granted
+	idleTicket uint64         // set if WasIdle
+	asked      *route.Address // set if Borrowed
 }
-
-// Evidence is what an exchange showed of its connection and route.
-type Evidence uint8
-
-const (
-	NoEvidence  Evidence = iota // nothing: it was refused, never tried, or failed for reasons of its own
-	Answered                    // a response came
-	Misdirected                 // the response was a 421 on a borrowed connection
-	Silent                      // it was sent, and its caller gave up before any response
-	Lost                        // the connection failed before any response
-)
 
 // A Result is what a grant's holder tells the pool.
 type Result struct {
@@ -42,22 +33,65 @@ type Result struct {
 // Acquire returns a grant on a connection to t, and waits for one until ctx
 // ends. A dial that it starts sees ctx's values, but not its end.
 func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Grant, error) {
-	if p.coalescer != nil {
-		if grant, err := p.coalescer.join(ctx, t, now); grant.Conn != nil || err != nil {
-			grant.Borrowed, grant.asked = true, new(t.Address)
-			return grant, err
+	var routes []route.Route
+	if p.coalescer != nil && p.find(t.Address) == nil {
+		g, found, err := p.borrow(ctx, t)
+		if g.Conn != nil || err != nil {
+			return g, err
 		}
+		routes = found
+		now = time.Now()
 	}
-	grant, waiter := p.enter(ctx, t, now)
-	if waiter == nil {
-		return grant, nil
+	g, w, err := p.enter(ctx, t, routes, now)
+	if w == nil {
+		return g, err
 	}
 	select {
-	case <-waiter.Ready:
-		return waiter.Grant, waiter.Err
+	case <-w.ready:
+		return w.grant, w.err
 	case <-ctx.Done():
-		p.Cancel(waiter)
+		w.cancel()
 		return Grant{}, context.Cause(ctx)
+	}
+}
+
+// enter returns a grant, a waiter or an error.
+func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route, at time.Time) (Grant, *waiter, error) {
+	h := p.lockHost(t, at)
+	now := h.clock(at)
+	defer h.unlock(now)
+	if p.closed.Load() {
+		return Grant{}, nil, ErrClosed
+	}
+	p.noteRequest()
+	if h.balancer != nil {
+		h.balancer.refresh(ctx, now)
+	}
+	if h.waiting() == 0 && now >= h.heldUntil {
+		if c := h.lanes.Top().free(now); c != nil {
+			return c.grant(now), nil, nil
+		}
+	}
+	// With no limit to queue at, what is left to bound is the wait for dials.
+	hasLimit := p.config.MaxConnsPerHost > 0 || p.config.StrictStreams
+	if !hasLimit && p.config.MaxQueued > 0 && h.waiting() >= p.config.MaxQueued {
+		return Grant{}, nil, ErrQueueFull
+	}
+	w := &waiter{ready: make(chan struct{}), ctx: ctx, routes: routes, host: h, since: now}
+	h.queued.PushBack(&w.inHost, w)
+	return Grant{}, w, nil
+}
+
+// cancel gives up w's place, or its grant if it has one by now.
+func (w *waiter) cancel() {
+	h := w.host
+	now := h.lock()
+	defer h.unlock(now)
+	if w.inHost.Listed() {
+		h.resolve(w, Grant{}, context.Canceled, now)
+		h.cancelOrphans(maxOrphans)
+	} else if w.grant.Conn != nil {
+		w.grant.Conn.release(now)
 	}
 }
 
@@ -67,23 +101,15 @@ func (p *Pool) Release(g Grant, result Result) codec.CloseReason {
 	if result.Evidence == Misdirected {
 		p.coalescer.exclude(*g.asked)
 	}
-	blamed := result.Evidence == Lost && !g.Reused && !g.WasIdle && g.HasAlternative
-	if blamed {
-		p.config.Dialer.Blame(c.Link)
-	}
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	if blamed {
-		c.lane.down = true
-	}
+	now := c.host.lock()
+	defer c.host.unlock(now)
+	c.host.weigh(g, result.Evidence, now)
 	if result.IdleLimit != 0 {
-		c.idleLimit = result.IdleLimit
+		c.idleLimit = min(result.IdleLimit, after(0, p.config.IdleTimeout))
 	}
-	if result.Retire != "" && c.state != closed {
-		p.retire(c, result.Retire)
-		c.host.replan()
+	if result.Retire != "" {
+		c.retire(result.Retire, now)
 	}
-	p.release(c, now)
+	c.release(now)
 	return c.reason
 }

@@ -2,7 +2,8 @@ package pool
 
 import (
 	"context"
-	"net/netip"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/internal/list"
@@ -11,230 +12,192 @@ import (
 
 // A host is the pool's state for one address.
 type host struct {
-	target   route.Target
-	resolved []netip.Addr // spares the first dial a look-up that has just been made
-	counts   Counts
+	pool   *Pool
+	config *Config
+	target route.Target
+	epoch  time.Time
 
-	lanes []*lane         // one; under Balance, one for each IP once they are known
-	conns list.List[Conn] // open and draining
-	idle  int
-	slots int // dials and connections that count towards MaxConnsPerHost
+	mu          sync.Mutex
+	forgottenAs uint64 // zero until it has left the pool; see forgotten
+	counts      Counts
+	alarm       alarm // for heldUntil and dialFrom
 
-	// Waiters in dialling have a dial of their own, and came before those in queued.
-	dialling, queued list.List[Waiter]
-	// reserved is how many queued waiters count on a dial or a promise.
-	reserved int
+	lanes    list.Heap[lane] // the best on top
+	balancer *balancer       // nil without Balance
+	conns    list.List[Conn] // open and draining
+	idle     list.List[Conn] // longest idle first
+	slots    int             // dials and connections that count towards MaxConnsPerHost
 
-	dials        list.List[dial] // not cancelled, oldest first
-	orphans      list.List[dial] // those of them that nobody waits for
-	slowDials    int
-	dialFailures int // in a row
+	dialling  list.List[waiter] // have a dial of their own, and came before those in queued
+	queued    list.List[waiter]
+	reserved  int             // how many of queued count on a promise
+	reserving list.List[lane] // the lanes whose promises they count on
+	heldUntil instant         // no request is served before then, for a look-up is due
+
+	dials       list.List[dial] // running, oldest first
+	orphans     list.List[dial]
+	sharedDials list.List[dial] // those that promise several streams
+	dialFrom    instant         // no dial starts before then
 
 	forecast    route.Forecast
-	streamLimit int // the last that a peer announced; zero if none has
+	streamLimit int // the last above zero that a server announced
+	history     history
 
-	nextLookup   time.Time
-	cancelLookup context.CancelFunc // not nil during a look-up
+	// idleOrder's lock guards these.
+	idleRank    uint64
+	inIdleOrder list.Slot[host]
 }
 
-// A lane is the connections to one IP or, without Balance, to any.
-type lane struct {
-	ip        netip.Addr
-	idle      list.List[Conn] // longest idle first
-	shared    []*Conn         // open HTTP/2 connections, oldest first
-	promising []*Conn         // those whose promise is set
-	open      int
-	streams   int
-	dials     int
-	reserved  int
-	lastTurn  uint64
-	down      bool // its last dial or new connection failed
+func newHost(p *Pool, t *route.Target, now time.Time) *host {
+	h := &host{pool: p, config: &p.config, target: *t, epoch: epochFor(now), forecast: t.Forecast, streamLimit: unlimited}
+	h.target.Address = detached(t.Address)
+	h.lanes = list.NewHeap((*lane).before)
+	l := newLane(h, route.Route{})
+	h.lanes.Put(&l.inLanes, l)
+	if p.config.Balance {
+		h.balancer = newBalancer(h, l)
+	}
+	return h
+}
+
+// detached returns a copy of addr that does not keep alive the URL it came from, which may be long and secret.
+func detached(addr route.Address) route.Address {
+	addr.Host = strings.Clone(addr.Host)
+	addr.Port = strings.Clone(addr.Port)
+	return addr
+}
+
+func (h *host) clock(now time.Time) instant { return max(now.Sub(h.epoch), 0) }
+
+// lock locks h and returns the time.
+func (h *host) lock() instant {
+	now := time.Since(h.epoch)
+	h.mu.Lock()
+	return now
+}
+
+// unlock acts on whatever has changed, and unlocks h.
+func (h *host) unlock(now instant) {
+	if h.waiting() > 0 {
+		h.dispatch(now)
+	}
+	if h.slots == 0 && h.conns.Len() == 0 && h.waiting() == 0 && h.forgottenAs == 0 {
+		h.stopBackground()
+		h.pool.idle.remove(h)
+		h.pool.forgotten.add(h)
+		h.pool.hosts.Delete(h.target.Address)
+	}
+	h.mu.Unlock()
+	h.pool.idle.trim()
+}
+
+// ring has h look at its waiters again.
+func (h *host) ring() {
+	now := h.lock()
+	h.alarm.stop()
+	h.unlock(now)
+}
+
+func (h *host) stopBackground() {
+	h.alarm.stop()
+	if h.balancer != nil && h.balancer.cancelLookup != nil {
+		h.balancer.cancelLookup()
+	}
+}
+
+// A waiter is a request's place in the queue. Once ready is closed, it has a grant or an error.
+type waiter struct {
+	ready chan struct{}
+	grant Grant
+	err   error
+
+	ctx    context.Context // lends its values to a dial
+	routes []route.Route   // from a look-up that it has just made, if any
+	host   *host
+	since  instant
+	dial   *dial // its own, if any
+	inHost list.Node[waiter]
 }
 
 func (h *host) waiting() int { return h.dialling.Len() + h.queued.Len() }
 
-func (h *host) firstWaiter() *Waiter {
-	if w := h.dialling.Front(); w != nil {
-		return w
+func (h *host) firstWaiter() *waiter {
+	if h.dialling.Len() > 0 {
+		return h.dialling.Front()
 	}
 	return h.queued.Front()
 }
 
-// replan has the next dispatch count again what the queue can rely on.
-func (h *host) replan() {
-	if h.reserved > 0 {
-		h.reserved = 0
-		for _, l := range h.lanes {
-			l.reserved = 0
-		}
-	}
-}
-
 // resolve ends a wait.
-func (p *Pool) resolve(w *Waiter, g Grant, err error, now time.Time) {
-	h := w.host
+func (h *host) resolve(w *waiter, g Grant, err error, now instant) {
 	if w.dial != nil {
-		h.dialling.Remove(&w.inHost)
-		h.orphan(w.dial)
-	} else if h.queued.Remove(&w.inHost); h.reserved > h.queued.Len() {
-		h.unreserve()
+		w.dial.disown(err == nil)
+	}
+	h.queued.Remove(&w.inHost)
+	if h.reserved > h.queued.Len() {
+		h.reserving.Back().unreserve(1)
 	}
 	if err != ErrQueueFull {
 		h.counts.Waits++
-		h.counts.WaitTime += max(now.Sub(w.since), 0)
+		h.counts.WaitTime += max(now-w.since, 0)
 	}
-	w.Grant, w.Err, w.done, w.ctx = g, err, true, nil
-	close(w.Ready)
+	w.grant, w.err = g, err
+	close(w.ready)
 }
 
-// unreserve drops the reservation of a waiter that has left.
-func (h *host) unreserve() {
-	most := h.lanes[0]
-	for _, l := range h.lanes {
-		if l.reserved > most.reserved {
-			most = l
+func (h *host) serve(w *waiter, c *Conn, now instant) { h.resolve(w, c.grant(now), nil, now) }
+
+// dispatchBatch bounds the steps taken under one hold of a host's lock.
+const dispatchBatch = 128
+
+// dispatch finds each waiter a connection, a promise or a dial, as far as limits allow.
+func (h *host) dispatch(now instant) {
+	if now < h.heldUntil {
+		h.alarm.set(h.heldUntil, now, h)
+		return
+	}
+	for range dispatchBatch {
+		if h.waiting() == 0 || !h.step(now) {
+			return
 		}
 	}
-	most.reserved--
-	h.reserved--
+	go h.ring()
 }
 
-func (p *Pool) failWaiters(h *host, err error, now time.Time) {
-	for h.waiting() > 0 {
-		p.resolve(h.firstWaiter(), Grant{}, err, now)
+// step does the next thing for the waiters, and reports whether there was one.
+func (h *host) step(now instant) bool {
+	l := h.lanes.Top()
+	free := l.free(now)
+	if free != nil && h.lanes.Len() == 1 {
+		h.serve(h.firstWaiter(), free, now)
+		return true
 	}
-}
-
-// dispatch gives h's waiters what is free, dials for those that need it, and
-// forgets h if nothing is left of it.
-func (p *Pool) dispatch(h *host, now time.Time) {
-	if h.waiting() > 0 && len(h.lanes) > 0 {
-		p.serveWaiters(h, now)
-	}
-	if h.slots == 0 && h.conns.Len() == 0 && h.waiting() == 0 && p.hosts[h.target.Address] == h {
-		if h.cancelLookup != nil {
-			h.cancelLookup()
+	// With several lanes, a waiter that has a dial or a promise keeps to it, so that load stays even.
+	unplaced := h.queued.Len() - h.reserved
+	mayDial := h.mayDial(l, now)
+	switch {
+	case unplaced == 0:
+		return false
+	case free != nil:
+		h.serve(h.queued.Front(), free, now)
+	case mayDial && (l.reserved == l.promised || l.dials < h.dialsInDoubt(l)):
+		w := h.queued.Front()
+		h.startDial(w.ctx, l, w.routes, awaited, now).adopt(w)
+	case l.reserved < l.promised:
+		share := max(unplaced/h.lanes.Len(), 1)
+		l.reserve(min(share, l.promised-l.reserved))
+	case h.balancer != nil && h.balancer.withRoom.Len() > 0:
+		// The best lane is full and cannot dial, so take the best that has room.
+		if other := h.balancer.withRoom.Top().free(now); other != nil {
+			h.serve(h.queued.Front(), other, now)
 		}
-		delete(p.hosts, h.target.Address)
-		p.forgotten.add(&h.counts)
-		if len(p.hosts) == 0 {
-			p.stopSweeper()
+	case h.config.MaxQueued > 0 && unplaced > h.config.MaxQueued:
+		h.resolve(h.queued.Back(), Grant{}, ErrQueueFull, now)
+	default:
+		if now < h.dialFrom {
+			h.alarm.set(h.dialFrom, now, h)
 		}
+		return false
 	}
-}
-
-func (p *Pool) serveWaiters(h *host, now time.Time) {
-	for len(h.lanes) == 1 && h.waiting() > 0 {
-		c := p.freeConn(h.lanes[0], now)
-		if c == nil {
-			break
-		}
-		p.resolve(h.firstWaiter(), p.grant(c, now), nil, now)
-	}
-	for h.queued.Len() > h.reserved {
-		l := h.nextLane()
-		c := p.freeConn(l, now)
-		switch {
-		case c != nil:
-		case l.reserved < p.promised(h, l):
-			l.reserved++
-			h.reserved++
-			continue
-		case p.dialFor(h.queued.Front(), l, now):
-			continue
-		default:
-			c = p.anyFreeConn(h, now)
-		}
-		if c == nil {
-			break
-		}
-		p.resolve(h.queued.Front(), p.grant(c, now), nil, now)
-	}
-	for p.config.MaxQueued > 0 && h.queued.Len()-h.reserved > p.config.MaxQueued {
-		p.resolve(h.queued.Back(), Grant{}, ErrQueueFull, now)
-	}
-}
-
-// freeConn returns a connection of l with room for a stream, or nil.
-func (p *Pool) freeConn(l *lane, now time.Time) *Conn {
-	for {
-		c := l.candidate()
-		if c == nil {
-			return nil
-		}
-		why := c.expired(now)
-		if why == "" {
-			return c
-		}
-		p.retire(c, why)
-	}
-}
-
-// candidate fills HTTP/2 connections oldest first and takes HTTP/1 ones most
-// recently used first. Either way, those that are not needed fall idle.
-func (l *lane) candidate() *Conn {
-	for _, c := range l.shared {
-		if c.hasRoom() {
-			return c
-		}
-	}
-	if c := l.idle.Back(); c != nil && c.hasRoom() {
-		return c
-	}
-	for c := range l.idle.All {
-		if c.hasRoom() {
-			return c
-		}
-	}
-	return nil
-}
-
-// anyFreeConn is for when the best lane has no room and cannot dial.
-func (p *Pool) anyFreeConn(h *host, now time.Time) (best *Conn) {
-	for _, l := range h.lanes {
-		if c := p.freeConn(l, now); c != nil && (best == nil || l.before(best.lane)) {
-			best = c
-		}
-	}
-	return best
-}
-
-// promised returns how many queued waiters l will soon be able to serve with no further dial.
-func (p *Pool) promised(h *host, l *lane) (streams int) {
-	for _, c := range l.promising {
-		if c.Codec.Info().Multiplexed {
-			streams += max(h.expectedStreams()-c.streams, 0)
-		} else {
-			streams++
-		}
-	}
-	if !p.sharesDials(h) {
-		return streams
-	}
-	for d := range h.dials.All {
-		if d.lane == l && !d.slow && !d.probe {
-			if streams += h.expectedStreams(); d.waiter != nil {
-				streams--
-			}
-		}
-	}
-	return streams
-}
-
-// unknownStreamLimit lets any burst wait for the first connection's settings.
-const unknownStreamLimit = 1 << 20
-
-func (h *host) expectedStreams() int {
-	if h.streamLimit == 0 {
-		return unknownStreamLimit
-	}
-	return h.streamLimit
-}
-
-// sharesDials reports whether one dial is expected to serve many waiters.
-func (p *Pool) sharesDials(h *host) bool {
-	if h.forecast == route.MaybeHTTP2 {
-		return !p.config.SingleUse && h.slowDials < 2*len(h.lanes)
-	}
-	return !p.config.SingleUse && h.forecast == route.ExpectHTTP2
+	return true
 }

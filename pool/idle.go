@@ -1,135 +1,141 @@
 package pool
 
 import (
-	"time"
+	"context"
+	"sync"
+	"sync/atomic"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/list"
+	"github.com/sluice/sluice/route"
 )
 
-const (
-	// probeInterval is how often idle connections are checked for a closed peer.
-	probeInterval = 2 * time.Second
-	// sweepGapPerConn spaces sweeps out, so that they take a small part of the
-	// time however many connections expire one after another.
-	sweepGapPerConn = 10 * time.Microsecond
-)
+// idleOrder finds the longest idle connection of all hosts, without a lock
+// that each request would have to take.
+//
+// A connection takes a ticket when it goes idle. Hosts are ranked by the ticket
+// of their longest idle connection. Reuse leaves a rank too low, and it is
+// corrected only when an eviction finds that host on top.
+type idleOrder struct {
+	entered, left atomic.Uint64 // how often a connection has gone idle, and stopped being idle
+	limit         atomic.Int64  // on idle connections
 
-func (p *Pool) enterIdle(c *Conn, now time.Time) {
+	mu    sync.Mutex
+	hosts list.Heap[host] // every host with an idle connection, and some without
+}
+
+// maxIdle returns the lesser of MaxIdle and a quarter of the files that the process may open.
+func (p *Pool) maxIdle() int {
+	limit := max(fileLimit()/4, 1)
+	if p.config.MaxIdle > 0 {
+		return min(limit, p.config.MaxIdle)
+	}
+	return limit
+}
+
+func (c *Conn) enterIdle(now instant) {
+	h, order := c.host, &c.host.pool.idle
 	c.idleSince = now
-	c.host.idle++
-	c.lane.idle.PushBack(&c.idleInLane, c)
-	p.idle.PushBack(&c.idleInPool, c)
-	p.sweepBy(now, c.nextCheck(now))
+	c.idleTicket = order.entered.Add(1)
+	h.idle.PushBack(&c.inIdle, c)
+	if !h.inIdleOrder.Listed() {
+		order.rank(h)
+	}
 }
 
-func (p *Pool) leaveIdle(c *Conn) {
-	c.host.idle--
-	c.lane.idle.Remove(&c.idleInLane)
-	p.idle.Remove(&c.idleInPool)
+func (c *Conn) leaveIdle() {
+	if c.isIdle() {
+		c.host.idle.Remove(&c.inIdle)
+		c.host.pool.idle.left.Add(1)
+	}
 }
 
-// enforceIdleLimits evicts what c, by going idle, has made too many.
-func (p *Pool) enforceIdleLimits(c *Conn) {
-	config, h := &p.config, c.host
+// enforceIdleLimits closes what c, by being idle, makes too many for its host.
+func (c *Conn) enforceIdleLimits(now instant) {
+	h := c.host
+	if h.waiting() > 0 {
+		h.dispatch(now) // it may be this lane's turn
+	}
 	switch {
-	case p.closingIdle:
-		p.retire(c, codec.ByClient)
-	case config.KeepNoIdle:
-		p.retire(c, codec.IdleLimit)
-	case config.MaxIdlePerHost > 0 && h.idle > config.MaxIdlePerHost:
-		longest := c
-		for _, l := range h.lanes {
-			if other := l.idle.Front(); other != nil && other.idleSince.Before(longest.idleSince) {
-				longest = other
-			}
+	case !c.isIdle():
+	case h.pool.closingIdle.Load():
+		c.retire(codec.ByClient, now)
+	case h.config.KeepNoIdle || h.config.SingleUse:
+		c.retire(codec.IdleLimit, now)
+	case h.config.MaxIdlePerHost > 0 && h.idle.Len() > h.config.MaxIdlePerHost:
+		longest := h.idle.Front()
+		if longest.idleSince == c.idleSince {
+			longest = c // on a tie, close the one that net/http would
 		}
-		p.retire(longest, codec.IdleLimit)
-	case config.MaxIdle > 0 && p.idle.Len() > config.MaxIdle:
-		p.retire(p.idle.Front(), codec.IdleLimit)
+		longest.retire(codec.IdleLimit, now)
 	}
 }
 
-// DropIdle closes the idle connections that are like c, which was found dead.
-func (p *Pool) DropIdle(c *Conn) {
-	p.mu.Lock()
-	defer p.unlock()
-	for other := range c.lane.idle.All {
-		p.retire(other, codec.Broken)
+// rank corrects the rank of a locked host, and reports whether it is on top.
+func (o *idleOrder) rank(h *host) bool {
+	if h.idle.Len() == 0 {
+		o.remove(h)
+		return false
 	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	h.idleRank = h.idle.Front().idleTicket
+	o.hosts.Put(&h.inIdleOrder, h)
+	return o.hosts.Top() == h
 }
 
-// nextCheck returns how soon an idle connection needs the sweeper; zero if never.
-func (c *Conn) nextCheck(now time.Time) (wait time.Duration) {
-	if !c.Codec.Info().Multiplexed {
-		wait = probeInterval // an HTTP/2 connection has a reader to notice its end
-	}
-	if timeout := c.idleTimeout(); timeout > 0 {
-		wait = sooner(wait, timeout-now.Sub(c.idleSince))
-	}
-	if !c.retireAt.IsZero() {
-		wait = sooner(wait, c.retireAt.Sub(now))
-	}
-	return wait
+func (o *idleOrder) remove(h *host) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.hosts.Remove(&h.inIdleOrder)
 }
 
-// sooner returns the shorter of a wait, in which zero means for ever, and a time left.
-func sooner(wait, left time.Duration) time.Duration {
-	if left = max(left, 1); wait == 0 {
-		return left
-	}
-	return min(wait, left)
+// count may be too low while other connections come and go, but is never too high.
+func (o *idleOrder) count() int64 {
+	entered := o.entered.Load()
+	return int64(entered - o.left.Load())
 }
 
-// sweepBy makes sure of a sweep within wait, unless that is zero.
-func (p *Pool) sweepBy(now time.Time, wait time.Duration) {
-	if wait == 0 || !p.sweepAt.IsZero() && p.sweepAt.Sub(now) <= wait {
-		return
-	}
-	if p.sweepAt = now.Add(wait); p.sweeper == nil {
-		p.sweeper = time.AfterFunc(wait, p.sweep)
-	} else {
-		p.sweeper.Reset(wait)
-	}
-}
+func (o *idleOrder) trim() { o.trimTo(o.limit.Load()) }
 
-func (p *Pool) stopSweeper() {
-	if p.sweeper != nil {
-		p.sweeper.Stop()
-	}
-	p.sweepAt = time.Time{}
-}
-
-// sweep closes the idle connections that have expired or died.
-func (p *Pool) sweep() {
-	now := time.Now()
-	p.mu.Lock()
-	p.sweepAt = time.Time{}
-	var toProbe []*Conn
-	probing := now.Sub(p.lastProbe) >= probeInterval/2
-	if probing {
-		p.lastProbe = now
-	}
-	var wait time.Duration
-	for c := range p.idle.All {
-		if why := c.expired(now); why != "" {
-			p.retire(c, why)
-			continue
+// trimTo closes the longest idle connections beyond keep. No host may be locked.
+func (o *idleOrder) trimTo(keep int64) {
+	for o.count() > keep {
+		o.mu.Lock()
+		h := o.hosts.Top()
+		o.mu.Unlock()
+		if h == nil {
+			return
 		}
-		if next := c.nextCheck(now); next != 0 {
-			wait = sooner(wait, next)
+		now := h.lock()
+		if o.rank(h) && o.count() > keep {
+			h.idle.Front().retire(codec.IdleLimit, now)
 		}
-		if probing && !c.Codec.Info().Multiplexed {
-			toProbe = append(toProbe, c)
-		}
+		h.mu.Unlock() // the close will see to h's waiters
 	}
-	if wait != 0 {
-		p.sweepBy(now, max(wait, time.Duration(p.idle.Len()-1)*sweepGapPerConn))
-	}
-	p.unlock()
+}
 
-	for _, c := range toProbe {
-		if !c.Codec.Alive() {
-			c.Retire(codec.ByServer)
+// filesPerDial is how many idle connections make way for a dial. Its look-up and its race need several files.
+const filesPerDial = 4
+
+// withFiles runs a dial or a look-up. While that finds the process out of
+// files, it closes idle connections of any host and tries again.
+func (p *Pool) withFiles(ctx context.Context, try func() error) error {
+	p.idle.limit.Store(int64(p.maxIdle())) // the file limit can change
+	for {
+		closes := p.closer.finished.Load()
+		err := try()
+		if !route.OutOfFiles(err) {
+			return err
+		}
+		p.idle.trimTo(max(p.idle.count()-filesPerDial, 0))
+		select {
+		case <-p.closer.done():
+		case <-ctx.Done():
+			return err
+		}
+		if p.closer.finished.Load() == closes {
+			return err
 		}
 	}
 }

@@ -69,19 +69,24 @@ type model struct {
 	waiting []*modelRequest
 	holding []*modelRequest
 	made    int // requests
+
+	dialEnded map[int]bool // by request
 }
 
 type modelHost struct {
 	target      route.Target
 	ips         []netip.Addr // empty makes look-ups fail
+	paused      bool         // a server has allowed no streams at some time
+	closedAt    time.Time    // when a connection last closed
 	preconnects int          // in progress
 }
 
 type modelRequest struct {
 	id     int
 	host   *modelHost
-	waiter *Waiter
+	waiter *waiter
 	conn   *modelConn
+	grant  Grant
 }
 
 type requestID struct{}
@@ -93,6 +98,7 @@ type modelDial struct {
 	conn    *Conn
 	request int // that started it; zero if none did
 	outcome chan error
+	made    *modelConn // set before a nil outcome
 }
 
 // A modelConn is both the model's record of a connection and its codec.
@@ -100,6 +106,7 @@ type modelConn struct {
 	codec.Conn
 	info   codec.Info
 	pooled *Conn
+	route  route.Route
 	host   *modelHost
 
 	limit, held, grants int
@@ -123,18 +130,15 @@ func newModel(t *rapid.T, balance bool) *model {
 		return rapid.SampledFrom([]time.Duration{0, time.Second, 10 * time.Second}).Draw(t, name)
 	}
 	rarely := func(name string) bool { return rapid.IntRange(0, 9).Draw(t, name) == 7 }
-	m := &model{stubborn: rarely("stubborn dials")}
+	m := &model{stubborn: rarely("stubborn dials"), dialEnded: map[int]bool{}}
 	m.config = Config{
 		MaxConnsPerHost: limit("MaxConnsPerHost"), MaxQueued: limit("MaxQueued"),
 		MaxIdle: limit("MaxIdle"), MaxIdlePerHost: limit("MaxIdlePerHost"),
 		IdleTimeout: timeout("IdleTimeout"), MaxLifetime: timeout("MaxLifetime"),
 		KeepNoIdle: rarely("KeepNoIdle"), SingleUse: rarely("SingleUse"), StrictStreams: rarely("StrictStreams"),
-		Dial: m.dial, OnEvent: m.event,
+		Balance: balance, Dial: m.dial, Lookup: m.lookup, Health: route.NewHealth(), OnEvent: m.event,
 	}
-	if balance {
-		m.config.Lookup = m.lookup
-	}
-	forecasts := rapid.SampledFrom([]route.Forecast{route.ExpectHTTP1, route.MaybeHTTP2, route.ExpectHTTP2})
+	forecasts := rapid.SampledFrom([]route.Forecast{route.Exclusive, route.MaybeMultiplexed, route.Multiplexed})
 	for _, name := range []string{"a", "b"}[:rapid.IntRange(1, 2).Draw(t, "hosts")] {
 		target := route.Target{Address: route.Address{Host: name, Port: "80"}, Forecast: forecasts.Draw(t, "forecast")}
 		m.hosts = append(m.hosts, &modelHost{target: target, ips: modelIPs})
@@ -147,44 +151,61 @@ func (m *model) hostAt(addr route.Address) *modelHost {
 	return m.hosts[slices.IndexFunc(m.hosts, func(h *modelHost) bool { return h.target.Address == addr })]
 }
 
-func (m *model) dial(ctx context.Context, t route.Target, c *Conn) error {
-	d := &modelDial{ctx: ctx, host: m.hostAt(t.Address), target: t, conn: c, outcome: make(chan error)}
+func (m *model) dial(ctx context.Context, t *route.Target, owner codec.Owner) (codec.Conn, route.Reached, error) {
+	d := &modelDial{ctx: ctx, host: m.hostAt(t.Address), target: *t, conn: owner.(*Conn), outcome: make(chan error)}
 	d.request, _ = ctx.Value(requestID{}).(int)
 	m.mu.Lock()
 	m.dials = append(m.dials, d)
 	// Goroutines start in any order, but a seed should replay.
 	slices.SortStableFunc(m.dials, func(a, b *modelDial) int {
-		return cmp.Or(cmp.Compare(a.request, b.request), cmp.Compare(a.target.Host, b.target.Host), a.target.Prefer.Compare(b.target.Prefer))
+		return cmp.Or(cmp.Compare(a.request, b.request), cmp.Compare(a.target.Host, b.target.Host), a.target.Prefer.IP.Compare(b.target.Prefer.IP), cmp.Compare(a.conn.number, b.conn.number))
 	})
 	m.mu.Unlock()
 	defer func() {
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		m.dials = except(m.dials, d)
+		m.dialEnded[d.request] = true
 	}()
+	cancelled := ctx.Done()
 	if m.stubborn {
-		return <-d.outcome
+		cancelled = nil
 	}
 	select {
 	case err := <-d.outcome:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
+		if err != nil {
+			return nil, route.Reached{}, err
+		}
+		m.config.Health.Clear(d.made.route)
+		return d.made, route.Reached{Route: d.made.route}, nil
+	case <-cancelled:
+		return nil, route.Reached{}, ctx.Err()
 	}
 }
 
-func (m *model) lookup(_ context.Context, t route.Target) ([]netip.Addr, int, error) {
-	ips := m.hostAt(t.Address).ips
-	if len(ips) == 0 {
-		return nil, 0, errLookup
+func routeTo(ip netip.Addr) route.Route {
+	return route.Route{Hop: route.Hop{IP: netip.AddrPortFrom(ip, 80)}}
+}
+
+func (m *model) lookup(_ context.Context, t *route.Target) (routes []route.Route, err error) {
+	for _, ip := range m.hostAt(t.Address).ips {
+		routes = append(routes, routeTo(ip))
 	}
-	return slices.Clone(ips), len(ips), nil
+	if routes == nil {
+		return nil, errLookup
+	}
+	return routes, nil
 }
 
 func (m *model) event(e Event) {
 	if e.Conn != nil {
 		c := e.Conn.Codec.(*modelConn)
+		m.mu.Lock()
+		defer m.mu.Unlock()
 		c.events = append(c.events, e.Kind)
+		if e.Kind == Closed {
+			c.host.closedAt = time.Now()
+		}
 	}
 }
 
@@ -208,10 +229,10 @@ func (m *model) open(keep func(*modelConn) bool) []*modelConn {
 	return filter(m.conns, func(c *modelConn) bool { return c.closes == 0 && keep(c) })
 }
 
-func anyConn(*modelConn) bool      { return true }
-func isHTTP2(c *modelConn) bool    { return c.pooled.Codec.Info().Multiplexed }
-func isUnheld(c *modelConn) bool   { return c.held == 0 }
-func isOwnHTTP1(c *modelConn) bool { return !isHTTP2(c) && c.held > 0 }
+func anyConn(*modelConn) bool             { return true }
+func isMultiplexed(c *modelConn) bool     { return c.info.Multiplexed }
+func isUnheld(c *modelConn) bool          { return c.held == 0 }
+func isHeldExclusively(c *modelConn) bool { return !isMultiplexed(c) && c.held > 0 }
 
 func (m *model) actions() map[string]func(*rapid.T) {
 	return map[string]func(*rapid.T){
@@ -236,17 +257,16 @@ func (m *model) actions() map[string]func(*rapid.T) {
 		"cancel too late": func(t *rapid.T) {
 			r := pick(t, "holder", filter(m.holding, func(r *modelRequest) bool { return r.waiter != nil }))
 			m.letGo(r)
-			m.pool.Cancel(r.waiter)
+			r.waiter.cancel()
 		},
 		"dial succeeds": m.drawConnect,
 		"dials succeed": m.connectAll,
 		"dial fails":    m.failDial,
 		"GOAWAY":        func(t *rapid.T) { m.retire(pick(t, "connection", m.open(anyConn))) },
 		"stream limit": func(t *rapid.T) {
-			pick(t, "connection", m.open(isHTTP2)).setLimit(rapid.IntRange(0, 4).Draw(t, "limit"))
+			pick(t, "connection", m.open(isMultiplexed)).setLimit(rapid.IntRange(0, 4).Draw(t, "limit"))
 		},
 		"peer hangs up":  func(t *rapid.T) { pick(t, "connection", m.open(isUnheld)).dead = true },
-		"drop idle":      func(t *rapid.T) { m.pool.DropIdle(pick(t, "connection", m.conns).pooled) },
 		"returning soon": m.promiseReturn,
 		"join":           m.join,
 		"time passes":    m.sleep,
@@ -254,7 +274,7 @@ func (m *model) actions() map[string]func(*rapid.T) {
 		"close idle": func(t *rapid.T) {
 			m.pool.CloseIdle()
 			m.settle(t, nil)
-			if idle := m.open(isUnheld); len(idle) > 0 {
+			if idle := m.open(m.isIdle); len(idle) > 0 {
 				t.Fatalf("%d connections are idle after CloseIdle", len(idle))
 			}
 		},
@@ -271,8 +291,10 @@ func (m *model) newRequest(h *modelHost) *modelRequest {
 
 func (m *model) acquire(t *rapid.T, h *modelHost) {
 	r, target, ahead := m.newRequest(h), h.target, len(m.waitersOf(h))
-	g, w := m.pool.enter(context.WithValue(context.Background(), requestID{}, r.id), &target, time.Now())
-	switch r.waiter = w; {
+	g, w, err := m.pool.enter(context.WithValue(context.Background(), requestID{}, r.id), &target, nil, time.Now())
+	r.waiter = w
+	switch {
+	case err == ErrQueueFull && exceeds(ahead+1, m.config.MaxQueued):
 	case (g.Conn == nil) == (w == nil):
 		t.Fatalf("Acquire = %+v, %+v; want a grant or a waiter", g, w)
 	case w != nil:
@@ -286,10 +308,10 @@ func (m *model) acquire(t *rapid.T, h *modelHost) {
 }
 
 func (m *model) join(t *rapid.T) {
-	c := pick(t, "connection", filter(m.conns, isHTTP2))
-	if g, ok := m.pool.Join(c.pooled, time.Now()); ok {
+	c := pick(t, "connection", filter(m.conns, isMultiplexed))
+	if g, ok := c.pooled.lend(route.Address{}); ok {
 		if len(m.waitersOf(c.host)) > 0 {
-			t.Fatal("Join overtook the host's own waiters")
+			t.Fatal("a borrower overtook the host's own waiters")
 		}
 		m.granted(t, m.newRequest(c.host), g)
 	}
@@ -299,7 +321,7 @@ func (m *model) letGo(r *modelRequest) {
 	m.holding = except(m.holding, r)
 	r.conn.held--
 	r.conn.idleSince = time.Now()
-	if !isHTTP2(r.conn) {
+	if !isMultiplexed(r.conn) {
 		r.conn.promisedUntil = time.Time{}
 	}
 }
@@ -308,15 +330,18 @@ func (m *model) release(t *rapid.T, r *modelRequest, keepAlive time.Duration) {
 	before := m.waitersOf(r.host)
 	m.letGo(r)
 	r.conn.keepAlive = cmp.Or(keepAlive, r.conn.keepAlive)
-	if why := m.pool.Release(Grant{Conn: r.conn.pooled}, Result{Outcome: codec.Outcome{IdleLimit: keepAlive}}); why == "" && r.conn.closes > 0 {
-		t.Fatal("Release closed the connection and gave no reason")
-	}
+	evidence := pick(t, "evidence", []Evidence{Answered, Answered, NoEvidence, Silent, Lost})
+	why := m.pool.Release(r.grant, Result{Outcome: codec.Outcome{IdleLimit: keepAlive}, Evidence: evidence})
 	m.settle(t, nil)
-	if m.config.Lookup != nil {
+	if why != "" && r.conn.held == 0 && r.conn.closes == 0 {
+		t.Fatalf("Release said %q, and the connection stays open", why)
+	}
+	if m.config.Balance {
 		return // a waiter with a dial to one IP may be passed by one that another IP serves
 	}
 	for i, later := range before {
-		if i > 0 && later.conn != nil && slices.Contains(m.waiting, before[i-1]) {
+		// Requests whose dials ended without serving them return to the queue in that order.
+		if i > 0 && later.conn != nil && slices.Contains(m.waiting, before[i-1]) && !m.dialEnded[before[i-1].id] {
 			t.Fatalf("request %d was served before request %d", later.id, before[i-1].id)
 		}
 	}
@@ -324,7 +349,7 @@ func (m *model) release(t *rapid.T, r *modelRequest, keepAlive time.Duration) {
 
 func (m *model) cancel(r *modelRequest) {
 	m.waiting = except(m.waiting, r)
-	m.pool.Cancel(r.waiter)
+	r.waiter.cancel()
 }
 
 func (m *model) cancelAll(t *rapid.T) {
@@ -338,7 +363,7 @@ func (m *model) drawConnect(t *rapid.T) {
 	d := pick(t, "dial", m.dials)
 	c := m.newConn(t, d)
 	// The codec's reader may report before the dial has returned.
-	if isHTTP2(c) && rapid.Bool().Draw(t, "early settings") {
+	if isMultiplexed(c) && rapid.Bool().Draw(t, "early settings") {
 		c.setLimit(rapid.IntRange(0, 4).Draw(t, "limit"))
 	}
 	if rapid.IntRange(0, 9).Draw(t, "dead on arrival") == 7 {
@@ -350,7 +375,7 @@ func (m *model) drawConnect(t *rapid.T) {
 func (m *model) connectAll(t *rapid.T) {
 	for len(m.dials) > 0 {
 		d := m.dials[0]
-		if c := m.newConn(t, d); isHTTP2(c) {
+		if c := m.newConn(t, d); isMultiplexed(c) {
 			c.setLimit(3)
 		}
 		d.outcome <- nil
@@ -361,26 +386,35 @@ func (m *model) connectAll(t *rapid.T) {
 // newConn prepares the connection that d is about to return.
 func (m *model) newConn(t *rapid.T, d *modelDial) *modelConn {
 	forecast := d.host.target.Forecast
-	link := &route.Link{HTTP2: forecast == route.ExpectHTTP2 || forecast == route.MaybeHTTP2 && rapid.Bool().Draw(t, "HTTP/2")}
-	if ip := d.target.Prefer; ip.IsValid() {
-		if rapid.IntRange(0, 4).Draw(t, "falls back") == 3 {
-			ip = pick(t, "IP", d.target.IPs)
-		}
-		link.Route = netip.AddrPortFrom(ip, 80)
-	}
 	now := time.Now()
 	c := &modelConn{pooled: d.conn, host: d.host, limit: 1, opened: now, idleSince: now}
-	c.info.Multiplexed = link.HTTP2
-	if link.HTTP2 {
+	c.info.Protocol = "HTTP/1.1"
+	if forecast == route.Multiplexed || forecast == route.MaybeMultiplexed && rapid.Bool().Draw(t, "multiplexed") {
+		c.info = codec.Info{Protocol: pick(t, "protocol", []string{"HTTP/2.0", "HTTP/3.0"}), Multiplexed: true}
 		c.promisedUntil = now.Add(patience)
+		if d.host.paused {
+			c.promisedUntil = now.Add(backgroundLimit) // at most
+		}
 	}
-	d.conn.Link, d.conn.Codec = link, c
+	c.route.Hop = d.target.Prefer
+	switch {
+	case d.target.Routes == nil:
+		c.route = routeTo(pick(t, "IP", modelIPs))
+	case !slices.Contains(d.target.Routes, c.route) || rapid.IntRange(0, 4).Draw(t, "falls back") == 3:
+		m.config.Health.Note(c.route, route.Failed)
+		c.route = pick(t, "route", d.target.Routes)
+	}
+	d.made = c
 	m.conns = append(m.conns, c)
 	return c
 }
 
 func (m *model) failDial(t *rapid.T) {
-	pick(t, "dial", m.dials).outcome <- errDial
+	d := pick(t, "dial", m.dials)
+	for _, r := range d.target.Routes {
+		m.config.Health.Note(r, route.Failed)
+	}
+	d.outcome <- errDial
 	m.settle(t, errDial)
 }
 
@@ -390,27 +424,37 @@ func (m *model) retire(c *modelConn) {
 }
 
 func (c *modelConn) setLimit(n int) {
-	c.limit, c.promisedUntil = n, time.Time{}
+	if n > 0 {
+		c.promisedUntil = time.Time{}
+	} else if c.limit > 0 {
+		c.promisedUntil = time.Now().Add(backgroundLimit) // at most
+	}
+	c.limit = n
+	c.host.paused = c.host.paused || n == 0
 	c.pooled.SetStreamLimit(n, 0)
 }
 
 func (m *model) promiseReturn(t *rapid.T) {
 	const within = 50 * time.Millisecond
-	c := pick(t, "connection", m.open(isOwnHTTP1))
+	c := pick(t, "connection", m.open(isHeldExclusively))
 	c.promisedUntil = time.Now().Add(within)
 	c.pooled.ReturningWithin(within)
 }
 
-func (m *model) sleep(t *rapid.T) {
-	d := pick(t, "duration", []time.Duration{10 * time.Millisecond, 300 * time.Millisecond, 600 * time.Millisecond, 6 * time.Second, 31 * time.Second})
-	// Every timer takes the pool's lock, so this orders the model's reads before their effects.
-	m.pool.Knows(route.Address{})
+func (m *model) pass(t *rapid.T, d time.Duration) {
+	// Every timer takes its host's lock, so this orders the model's reads before their effects.
+	m.pool.Stats()
 	time.Sleep(d)
 	m.settle(t, nil)
-	if d > patience {
+}
+
+func (m *model) sleep(t *rapid.T) {
+	d := pick(t, "duration", []time.Duration{10 * time.Millisecond, 300 * time.Millisecond, 600 * time.Millisecond, 6 * time.Second, 31 * time.Second})
+	m.pass(t, d)
+	if d > 2*patience {
 		m.checkOrphans(t, d)
 	}
-	if d > 2*probeInterval && len(m.open(func(c *modelConn) bool { return c.dead && isUnheld(c) && !isHTTP2(c) })) > 0 {
+	if d > 2*checkInterval && len(m.open(func(c *modelConn) bool { return c.dead && isUnheld(c) && !isMultiplexed(c) })) > 0 {
 		t.Fatal("a dead idle connection was not closed")
 	}
 }
@@ -430,7 +474,7 @@ func (m *model) preconnect(t *rapid.T) {
 
 // drain has peers and callers cooperate, and so every waiter must be served.
 func (m *model) drain(t *rapid.T) {
-	for _, c := range m.open(isHTTP2) {
+	for _, c := range m.open(isMultiplexed) {
 		c.setLimit(max(c.limit, 1))
 		m.settle(t, nil)
 	}
@@ -438,6 +482,7 @@ func (m *model) drain(t *rapid.T) {
 		if rounds < 0 {
 			t.Fatalf("%d waiters are never served", len(m.waiting))
 		}
+		m.pass(t, patience) // dials may be spaced out
 		m.connectAll(t)
 		for len(m.holding) > 0 {
 			m.release(t, m.holding[0], 0)
@@ -454,8 +499,8 @@ func (m *model) close(t *rapid.T) {
 	for len(m.holding) > 0 {
 		m.release(t, m.holding[0], 0)
 	}
-	if _, hosts := m.pool.Stats(); len(m.waiting)+len(m.open(anyConn))+len(hosts) > 0 || !m.pool.sweepAt.IsZero() {
-		t.Fatalf("Close left %d waiters, %d connections, %d hosts and a sweep at %v", len(m.waiting), len(m.open(anyConn)), len(hosts), m.pool.sweepAt)
+	if _, hosts := m.pool.Stats(); len(m.waiting)+len(m.open(anyConn))+len(hosts) > 0 {
+		t.Fatalf("Close left %d waiters, %d connections and %d hosts", len(m.waiting), len(m.open(anyConn)), len(hosts))
 	}
 }
 

@@ -1,8 +1,29 @@
 // Package pool holds connections and matches them with the requests that wait
-// for one. It never sees a request, only where it is going.
+// for one. It never sees a request, only where it is going, and knows no more
+// of a protocol than [codec.Info] says.
 //
-// One mutex guards everything. Each event changes the state and then runs
-// dispatch for the host concerned; closing and hooks wait until the unlock.
+// # Words
+//
+// A host is the pool's state for one [route.Address]. A grant is the right to
+// one stream on a connection, and a waiter is a request that has none yet.
+//
+// A lane is a host's connections over one route. Without Balance a host has a
+// single lane, whose dials may take any route.
+//
+// A promise is a number of streams that a lane expects to have soon: from a dial,
+// or from a connection that is about to learn its stream limit or be released.
+// Waiters reserve promised streams instead of dialling. Every promise expires.
+//
+// An orphan is a dial that nobody waits for. A probe is a dial that tests a
+// route with a setback. A slot is a place under MaxConnsPerHost.
+//
+// # Locks
+//
+// Each host has a lock for its lanes, connections, dials and waiters. An event
+// changes them and calls host.unlock, which first serves whoever can now be
+// served. The few locks that hosts share come after a host's, and a request
+// that reuses a connection takes none of them. Dials, closes and hooks run on
+// goroutines of their own, with no lock held.
 //
 // It is part of sluice's implementation and may change in any release.
 package pool
@@ -10,9 +31,8 @@ package pool
 import (
 	"context"
 	"errors"
-	"net/netip"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -36,230 +56,121 @@ type Config struct {
 	MaxLifetime     time.Duration
 	KeepNoIdle      bool // a connection that nobody waits for closes
 	SingleUse       bool // a connection closes after one request
-	StrictStreams   bool // wait at an HTTP/2 connection's stream limit rather than dial
+	StrictStreams   bool // wait at a multiplexed connection's stream limit rather than dial
+	Balance         bool // give each route a lane
+	Coalesce        bool // lend multiplexed connections to other hosts
 
-	// Dial sets c.Link and c.Codec. The codec may call c's methods at once.
-	Dial func(ctx context.Context, t route.Target, c *Conn) error
-	// Lookup, if set, turns balancing on. Its first healthy IPs have had no recent setback.
-	Lookup   func(ctx context.Context, t route.Target) (ips []netip.Addr, healthy int, err error)
-	Coalesce bool
-	Dialer   *route.Dialer
-	OnEvent  func(Event) // may be nil
+	// Dial connects to t. The connection may call owner before Dial returns.
+	Dial func(ctx context.Context, t *route.Target, owner codec.Owner) (codec.Conn, route.Reached, error)
+	// Lookup returns t's routes, for Balance and Coalesce.
+	Lookup  func(ctx context.Context, t *route.Target) ([]route.Route, error)
+	Health  *route.Health
+	OnEvent func(Event) // may be nil
 }
 
 // A Pool is safe for concurrent use.
 type Pool struct {
 	config    Config
-	coalescer *coalescer
+	coalescer *coalescer // nil unless config.Coalesce
+	hosts     sync.Map   // of route.Address to *host
 
-	mu          sync.Mutex
-	hosts       map[route.Address]*host
-	idle        list.List[Conn] // of all hosts, longest idle first
-	doomed      []*Conn         // to close at the unlock
-	forgotten   Counts          // the counters of hosts that are gone
-	turn        uint64          // orders the lanes' turns
-	starts      uint            // rotates the first turn of new lanes
-	closingIdle bool            // CloseIdle was called, and no request has come since
-	closed      bool
+	closed      atomic.Bool
+	closingIdle atomic.Bool   // CloseIdle was called, and no request has come since
+	firstTurns  atomic.Uint64 // rotates the lane that a new host starts with
 
-	sweeper   *time.Timer
-	sweepAt   time.Time // zero if the sweeper is not set
-	lastProbe time.Time
+	forgotten forgotten
+	closer    closer
+	idle      idleOrder
 }
 
 // New returns an empty pool.
 func New(config Config) *Pool {
-	p := &Pool{config: config, hosts: map[route.Address]*host{}}
+	p := &Pool{config: config}
+	p.idle.hosts = list.NewHeap(func(a, b *host) bool { return a.idleRank < b.idleRank })
 	if config.Coalesce {
-		p.coalescer = newCoalescer(p)
-		p.config.OnEvent = p.coalescer.observing(config.OnEvent)
+		p.coalescer = newCoalescer()
 	}
 	return p
 }
 
-// A Waiter is a request's place in the queue. Once Ready is closed, it has a
-// Grant or an Err.
-type Waiter struct {
-	Ready chan struct{}
-	Grant Grant
-	Err   error
-
-	ctx    context.Context // lends its values to a dial
-	host   *host
-	since  time.Time
-	dial   *dial // the one started for it, if any
-	done   bool
-	inHost list.Node[Waiter]
-}
-
-func refused(err error) *Waiter {
-	w := &Waiter{Ready: make(chan struct{}), Err: err, done: true}
-	close(w.Ready)
-	return w
-}
-
-// enter returns a grant or, if its Conn is nil, a waiter.
-func (p *Pool) enter(ctx context.Context, t *route.Target, now time.Time) (Grant, *Waiter) {
-	p.mu.Lock()
-	defer p.unlock()
-	if p.closed {
-		return Grant{}, refused(ErrClosed)
-	}
-	p.closingIdle = false
-	h := p.host(t)
-	if p.config.Lookup != nil {
-		p.refresh(ctx, h, now)
-	}
-	if h.waiting() == 0 && len(h.lanes) > 0 {
-		if c := p.freeConn(h.nextLane(), now); c != nil {
-			return p.grant(c, now), nil
-		}
-	}
-	// With no limit to queue at, what is left to bound is the wait for dials.
-	if c := &p.config; c.MaxQueued > 0 && c.MaxConnsPerHost <= 0 && !c.StrictStreams && h.waiting() >= c.MaxQueued {
-		return Grant{}, refused(ErrQueueFull)
-	}
-	w := &Waiter{Ready: make(chan struct{}), ctx: ctx, host: h, since: now}
-	h.queued.PushBack(&w.inHost, w)
-	p.dispatch(h, now)
-	return Grant{}, w
-}
-
-// Cancel gives up w's place, and its grant if it has one by now.
-func (p *Pool) Cancel(w *Waiter) {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	switch c := w.Grant.Conn; {
-	case !w.done:
-		p.resolve(w, Grant{}, context.Canceled, now)
-		w.host.cancelOrphans(maxOrphans)
-		p.dispatch(w.host, now)
-	case c != nil:
-		w.Grant = Grant{}
-		p.release(c, now)
-	}
-}
-
-// Join returns a grant on an HTTP/2 connection, if it has room.
-func (p *Pool) Join(c *Conn, now time.Time) (Grant, bool) {
-	p.mu.Lock()
-	defer p.unlock()
-	if c.state != open || c.host.waiting() > 0 || !c.hasRoom() || c.expired(now) != "" {
-		return Grant{}, false
-	}
-	p.closingIdle = false
-	return p.grant(c, now), true
-}
-
-// Knows reports whether the pool has a connection, dial or waiter for addr.
-func (p *Pool) Knows(addr route.Address) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.hosts[addr] != nil
-}
-
 // CloseIdle closes idle connections, now and until the next request, and
-// cancels the dials that nobody waits for. The channel closes when they have closed.
+// cancels the dials that nobody waits for. It returns at once, and the channel
+// closes when the connections have.
 func (p *Pool) CloseIdle() <-chan struct{} {
-	p.closeIdle()
-	return alreadyClosed()
-}
-
-func alreadyClosed() <-chan struct{} {
-	done := make(chan struct{})
-	close(done)
-	return done
-}
-
-func (p *Pool) closeIdle() {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	p.closingIdle = true
-	for c := range p.idle.All {
-		p.retire(c, codec.ByClient)
-	}
-	for _, h := range p.hosts {
-		h.cancelOrphans(0)
-		for d := range h.dials.All {
-			if d.probe {
-				h.cancelDial(d)
+	p.closingIdle.Store(true)
+	p.eachHost(func(h *host, now instant) {
+		for c := range h.conns.All {
+			if c.isIdle() || c.streams == 0 && h.waiting() == 0 {
+				c.retire(codec.ByClient, now)
 			}
 		}
-		p.dispatch(h, now)
-	}
-}
-
-// Close fails all waiters and closes every connection, in use or not.
-// The channel closes when they have closed.
-func (p *Pool) Close() <-chan struct{} {
-	p.close()
-	return alreadyClosed()
-}
-
-func (p *Pool) close() {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	p.closed = true
-	for _, h := range p.hosts {
-		p.failWaiters(h, ErrClosed, now)
+		h.cancelOrphans(0)
 		for d := range h.dials.All {
-			h.cancelDial(d)
+			if d.state == probing {
+				d.cancel()
+			}
 		}
-		if h.cancelLookup != nil {
-			h.cancelLookup()
+	})
+	return p.closer.done()
+}
+
+// Close fails all waiters and closes every connection, in use or not. It
+// returns at once, and the channel closes when the connections have.
+func (p *Pool) Close() <-chan struct{} {
+	p.closed.Store(true)
+	p.eachHost(func(h *host, now instant) {
+		for h.waiting() > 0 {
+			h.resolve(h.firstWaiter(), Grant{}, ErrClosed, now)
+		}
+		for d := range h.dials.All {
+			d.cancel()
 		}
 		for c := range h.conns.All {
-			p.retire(c, codec.ByClient)
-			p.doom(c)
+			c.retire(codec.ByClient, now)
+			c.close()
 		}
-		p.dispatch(h, now)
-	}
+		h.stopBackground()
+	})
+	return p.closer.done()
 }
 
-// host returns t's host, which it adds if need be.
-func (p *Pool) host(t *route.Target) *host {
-	h := p.hosts[t.Address]
-	if h == nil {
-		h = &host{target: *t, forecast: t.Forecast}
-		// These are parts of a URL, which may be long and secret.
-		h.target.Host, h.target.Port = strings.Clone(t.Host), strings.Clone(t.Port)
-		h.target.IPs = nil
-		if h.resolved = t.IPs; p.config.Lookup == nil {
-			h.lanes = []*lane{{}}
-		}
-		p.hosts[h.target.Address] = h
-	}
+// find returns addr's host, or nil. It takes no lock.
+func (p *Pool) find(addr route.Address) *host {
+	found, _ := p.hosts.Load(addr)
+	h, _ := found.(*host)
 	return h
 }
 
-// unlock unlocks the pool and closes the doomed connections. Each keeps its
-// place under MaxConnsPerHost until it has closed.
-func (p *Pool) unlock() {
-	for len(p.doomed) > 0 {
-		doomed := p.doomed
-		p.doomed = nil
-		p.mu.Unlock()
-		for _, c := range doomed {
-			if c.reason != codec.Upgraded {
-				c.Codec.Close()
-			}
-			p.emit(Event{Kind: Closed, Address: c.host.target.Address, Conn: c, Duration: time.Since(c.opened), Reason: c.reason})
+// lockHost returns t's host, locked. It adds one if need be.
+func (p *Pool) lockHost(t *route.Target, now time.Time) *host {
+	for {
+		h := p.find(t.Address)
+		if h == nil {
+			h = newHost(p, t, now)
+			stored, _ := p.hosts.LoadOrStore(h.target.Address, h)
+			h = stored.(*host)
 		}
-		now := time.Now()
-		p.mu.Lock()
-		for _, c := range doomed {
-			c.freeSlot()
-			p.dispatch(c.host, now)
+		h.mu.Lock()
+		if h.forgottenAs == 0 {
+			return h
 		}
+		h.mu.Unlock()
 	}
-	p.mu.Unlock()
 }
 
-func (p *Pool) emit(e Event) {
-	if p.config.OnEvent != nil {
-		p.config.OnEvent(e)
+// eachHost runs change for one host at a time, under its lock.
+func (p *Pool) eachHost(change func(*host, instant)) {
+	for _, stored := range p.hosts.Range {
+		h := stored.(*host)
+		now := h.lock()
+		change(h, now)
+		h.unlock(now)
+	}
+}
+
+// noteRequest ends the effect of CloseIdle. It reads first, so that requests do not share a write.
+func (p *Pool) noteRequest() {
+	if p.closingIdle.Load() {
+		p.closingIdle.Store(false)
 	}
 }

@@ -3,7 +3,6 @@ package pool
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"time"
 
 	"github.com/sluice/sluice/route"
@@ -18,75 +17,76 @@ func (p *Pool) Preconnect(ctx context.Context, t route.Target, n int) (err error
 	if p.config.SingleUse || p.config.KeepNoIdle {
 		n = 0
 	}
-	for _, limit := range []int{p.config.MaxIdle, p.config.MaxIdlePerHost} {
-		if limit > 0 {
-			n = min(n, limit)
-		}
+	n = min(n, p.maxIdle())
+	if p.config.MaxIdlePerHost > 0 {
+		n = min(n, p.config.MaxIdlePerHost)
 	}
-	var ips []netip.Addr
-	var healthy int
-	if p.config.Lookup != nil && n > 0 {
-		if ips, healthy, err = p.config.Lookup(ctx, t); err != nil {
-			return err
-		}
+	var routes []route.Route
+	if p.config.Balance && n > 0 {
+		routes, err = p.lookUp(ctx, &t)
 	}
 	// The first round may be needed to learn the protocol.
 	for round := 0; round < 2 && err == nil; round++ {
 		var dials []*dial
-		if dials, err = p.startPreconnect(ctx, &t, n, ips, healthy); err == nil {
-			err = p.awaitDials(ctx, dials)
+		dials, err = p.startPreconnect(ctx, &t, n, routes)
+		if err == nil {
+			err = awaitDials(ctx, dials)
 		}
+	}
+	if p.closed.Load() {
+		return ErrClosed
 	}
 	return err
 }
 
-// startPreconnect returns the host's dials, pinned.
-func (p *Pool) startPreconnect(ctx context.Context, t *route.Target, n int, ips []netip.Addr, healthy int) (dials []*dial, err error) {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.unlock()
-	if p.closed {
-		return nil, ErrClosed
-	}
-	if n == 0 || ctx.Err() != nil {
+// startPreconnect starts the dials that are missing, and returns those to wait for.
+func (p *Pool) startPreconnect(ctx context.Context, t *route.Target, n int, routes []route.Route) (dials []*dial, err error) {
+	at := time.Now()
+	h := p.lockHost(t, at)
+	now := h.clock(at)
+	defer h.unlock(now)
+	if n == 0 || ctx.Err() != nil || p.closed.Load() {
 		return nil, context.Cause(ctx)
 	}
-	p.closingIdle = false
-	h := p.host(t)
-	if len(h.lanes) == 0 {
-		p.setLanes(h, ips, healthy)
-		h.nextLookup = now.Add(lookupInterval)
+	p.noteRequest()
+	if h.balancer != nil {
+		h.balancer.setRoutes(routes, now)
+		h.balancer.lookedUp = now
 	}
-	ready := 0
-	for _, l := range h.lanes {
-		ready += l.open
+	missing := n
+	for l := range h.lanes.All {
+		missing -= l.open
 	}
-	for ready+h.dials.Len() < n && !p.atLimit(h) {
-		fewest := h.nextLane()
-		for _, l := range h.lanes {
-			if !l.down && l.open+l.dials < fewest.open+fewest.dials {
-				fewest = l
-			}
-		}
-		if p.sharesDials(h) && fewest.open+fewest.dials > 0 {
+	for h.dials.Len() < missing && !h.atLimit() {
+		l := h.emptiestLane()
+		if h.forecast != route.Exclusive && l.open+l.dials > 0 {
 			break
 		}
-		p.startDial(ctx, h, fewest, false, now)
+		h.startDial(ctx, l, nil, awaited, now)
 	}
 	for d := range h.dials.All {
-		if !d.probe && ready+len(dials) < n {
-			if d.pins++; d.inOrphans.Listed() {
-				h.orphans.Remove(&d.inOrphans)
-			}
+		if d.state != probing && len(dials) < missing {
+			d.preconnects++
+			d.become(awaited)
 			dials = append(dials, d)
 		}
 	}
-	p.dispatch(h, now)
 	return dials, nil
 }
 
-// awaitDials waits for pinned dials, unpins them and returns the first error.
-func (p *Pool) awaitDials(ctx context.Context, dials []*dial) (err error) {
+// emptiestLane returns the healthy lane with the fewest connections and dials.
+func (h *host) emptiestLane() *lane {
+	best := h.lanes.Top()
+	for l := range h.lanes.All {
+		if l.setback == best.setback && l.open+l.dials < best.open+best.dials {
+			best = l
+		}
+	}
+	return best
+}
+
+// awaitDials waits for dials from startPreconnect, and returns the first error.
+func awaitDials(ctx context.Context, dials []*dial) (err error) {
 	for _, d := range dials {
 		select {
 		case <-d.done:
@@ -96,17 +96,11 @@ func (p *Pool) awaitDials(ctx context.Context, dials []*dial) (err error) {
 		case <-ctx.Done():
 			err = context.Cause(ctx)
 		}
-	}
-	p.mu.Lock()
-	defer p.unlock()
-	for _, d := range dials {
-		if d.pins--; d.waiter == nil {
-			d.host.orphan(d)
-			d.host.cancelOrphans(maxOrphans)
-		}
-	}
-	if p.closed {
-		return ErrClosed
+		now := d.host.lock()
+		d.preconnects--
+		d.orphanIfUnwanted()
+		d.host.cancelOrphans(maxOrphans)
+		d.host.unlock(now)
 	}
 	return err
 }

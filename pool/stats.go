@@ -1,6 +1,9 @@
 package pool
 
 import (
+	"log/slog"
+	"runtime/debug"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -25,6 +28,20 @@ type Event struct {
 	Duration time.Duration // of the dial or, for Closed, of the connection
 	Reason   codec.CloseReason
 	Err      error
+}
+
+// emit calls the hook. No caller can recover a panic on the pool's own
+// goroutines, so emit logs it, as http.Server does for a handler.
+func (p *Pool) emit(e Event) {
+	if p.config.OnEvent == nil {
+		return
+	}
+	defer func() {
+		if cause := recover(); cause != nil {
+			slog.Error("sluice: panic in OnConnEvent", "panic", cause, "stack", string(debug.Stack()))
+		}
+	}()
+	p.config.OnEvent(e)
 }
 
 // Counts describes the connections to one host, or to all.
@@ -82,36 +99,74 @@ func (c *Counts) addHost(h *host) {
 	c.Dialing += h.dials.Len()
 	c.Waiting += h.waiting()
 	for conn := range h.conns.All {
-		byState := &c.HTTP1
-		if conn.Codec.Info().Multiplexed {
-			byState = &c.HTTP2
-		}
-		switch c.Streams += conn.streams; {
-		case conn.state == draining:
-			byState.Draining++
-		case conn.streams == 0:
-			byState.Idle++
+		c.Streams += conn.streams
+		protocol := conn.Codec.Info().Protocol
+		switch protocol {
+		case "HTTP/1.1":
+			c.HTTP1 = c.HTTP1.with(conn)
+		case "HTTP/2.0":
+			c.HTTP2 = c.HTTP2.with(conn)
 		default:
-			byState.Active++
+			if c.Other == nil {
+				c.Other = map[string]ConnCounts{}
+			}
+			c.Other[protocol] = c.Other[protocol].with(conn)
 		}
 	}
 }
 
-// Stats returns the counts in total and by Address.String.
-func (p *Pool) Stats() (total Counts, hosts map[string]*Counts) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	total.add(&p.forgotten)
-	hosts = make(map[string]*Counts, len(p.hosts))
-	for addr, h := range p.hosts {
-		name := addr.String()
-		if hosts[name] == nil {
-			hosts[name] = new(Counts)
-		}
-		hosts[name].addHost(h)
-		total.addHost(h)
+func (counts ConnCounts) with(c *Conn) ConnCounts {
+	switch {
+	case c.state == draining:
+		counts.Draining++
+	case c.streams == 0:
+		counts.Idle++
+	default:
+		counts.Active++
 	}
-	return total, hosts
+	return counts
+}
+
+// forgotten has the counters of the hosts that have left the pool, which it numbers from 1.
+type forgotten struct {
+	mu     sync.Mutex
+	hosts  uint64
+	counts Counts
+}
+
+func (f *forgotten) add(h *host) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.counts.add(&h.counts)
+	f.hosts++
+	h.forgottenAs = f.hosts
+}
+
+// Stats returns the counts in total and by Address.String. It locks one host at a time.
+func (p *Pool) Stats() (total Counts, byName map[string]*Counts) {
+	var hosts []*host
+	for _, h := range p.hosts.Range {
+		hosts = append(hosts, h.(*host))
+	}
+	p.forgotten.mu.Lock()
+	total.add(&p.forgotten.counts)
+	counted := p.forgotten.hosts
+	p.forgotten.mu.Unlock()
+
+	byName = make(map[string]*Counts, len(hosts))
+	for _, h := range hosts {
+		name := h.target.Address.String()
+		h.mu.Lock()
+		if h.forgottenAs == 0 || h.forgottenAs > counted {
+			if byName[name] == nil {
+				byName[name] = new(Counts)
+			}
+			byName[name].addHost(h)
+			total.addHost(h)
+		}
+		h.mu.Unlock()
+	}
+	return total, byName
 }
 
 // CountRetry records a retry to addr.
@@ -121,11 +176,15 @@ func (p *Pool) CountRetry(addr route.Address) { p.count(addr, &Counts{Retries: 1
 func (p *Pool) CountLeak(addr route.Address) { p.count(addr, &Counts{Leaks: 1}) }
 
 func (p *Pool) count(addr route.Address, more *Counts) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if h := p.hosts[addr]; h != nil {
-		h.counts.add(more)
-	} else {
-		p.forgotten.add(more)
+	if h := p.find(addr); h != nil {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		if h.forgottenAs == 0 {
+			h.counts.add(more)
+			return
+		}
 	}
+	p.forgotten.mu.Lock()
+	defer p.forgotten.mu.Unlock()
+	p.forgotten.counts.add(more)
 }

@@ -1,6 +1,11 @@
 // Package route turns a URL into an address, an address into routes, and a
 // route into a connection: it resolves, races, tunnels and shakes hands.
 //
+// An [Address] is what requests must have in common to share a connection. A
+// [Route] is one way there: a proxy, if any, and the IP of the first hop. A
+// [Setback] is a reason to avoid a route, and [Health] is the one record of them.
+// A [Link] is a socket with its tunnel and TLS, ready for a codec.
+//
 // It is part of sluice's implementation and may change in any release.
 package route
 
@@ -9,7 +14,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"net/url"
 	"strings"
 	"unicode/utf8"
@@ -37,13 +41,13 @@ func (a Address) String() string {
 	return scheme + net.JoinHostPort(a.Host, a.Port)
 }
 
-// A Forecast is what is known of an address's protocol before dialling.
+// A Forecast says whether an address's connections are expected to carry many streams at once.
 type Forecast uint8
 
 const (
-	ExpectHTTP1 Forecast = iota // or nothing suggests otherwise
-	MaybeHTTP2                  // it will be offered
-	ExpectHTTP2
+	Exclusive        Forecast = iota // one at a time, or nothing suggests otherwise
+	MaybeMultiplexed                 // a multiplexed protocol will be offered
+	Multiplexed
 )
 
 // A Target is an address and what is needed to dial it.
@@ -51,62 +55,78 @@ type Target struct {
 	Address
 	ProxyURL *url.URL
 	Forecast Forecast
-	IPs      []netip.Addr // of the first hop, if already resolved
-	Prefer   netip.Addr   // the one to try first, if valid
-	// Start, if set, is the last step of setting a link up. Like the others, it
-	// is cut short with the dial and may fail over to the next route.
-	Start func(*Link) error
+	Routes   []Route // spares a dial its look-up; never modified
+	Prefer   Hop     // the route to try first, if any
 }
 
 // Target returns where a request for u goes. proxy may be nil.
 func (d *Dialer) Target(u, proxy *url.URL, http1Only bool) (Target, error) {
 	t := Target{Address: Address{TLS: u.Scheme == "https", HTTP1Only: http1Only}, ProxyURL: proxy}
-	if t.Host, t.Port = d.hostPort(u); proxy != nil {
-		if defaultPort(proxy.Scheme) == "" {
+	t.Host, t.Port = d.hostPort(u)
+	if proxy != nil {
+		// As in net/http, any other scheme means an HTTP proxy, but implies no port.
+		if defaultPort(proxy.Scheme) == "" && proxy.Port() == "" {
 			return t, fmt.Errorf("%w %q for a proxy", codec.ErrScheme, proxy.Scheme)
 		}
 		if proxy.Host == "" {
 			return t, errors.New("sluice: no host in proxy URL")
 		}
-		if t.Proxy, t.Forwards = proxy.String(), !t.TLS && !isSOCKS(proxy); t.Forwards {
+		t.Proxy = proxy.String()
+		t.Forwards = !t.TLS && !isSOCKS(proxy)
+		if t.Forwards {
 			t.Host, t.Port = d.hostPort(proxy)
 		}
 	}
-	switch {
-	case http1Only:
-	case !t.TLS && d.UnencryptedHTTP2 && !d.HTTP1:
-		t.Forecast = ExpectHTTP2
-	case !t.TLS || !d.HTTP2 || d.dialsOwnTLS(&t) && proxy == nil:
-	case d.HTTP1:
-		t.Forecast = MaybeHTTP2
-	default:
-		t.Forecast = ExpectHTTP2
-	}
+	t.Forecast = d.forecast(&t)
 	return t, nil
 }
 
+func (d *Dialer) forecast(t *Target) Forecast {
+	switch {
+	case t.HTTP1Only:
+		return Exclusive
+	case !t.TLS && d.Protocols.UnencryptedHTTP2() && !d.Protocols.HTTP1():
+		return Multiplexed
+	case !t.TLS || !d.Protocols.HTTP2():
+		return Exclusive
+	case d.DialTLSContext != nil && t.ProxyURL == nil:
+		return Exclusive // what the caller's function offers is unknown
+	case d.Protocols.HTTP1():
+		return MaybeMultiplexed
+	}
+	return Multiplexed
+}
+
 // FirstHop returns the host and port that the socket connects to.
-func (d *Dialer) FirstHop(t *Target) (host, port string) {
-	if t.ProxyURL != nil {
-		return d.hostPort(t.ProxyURL)
+func (d *Dialer) FirstHop(t *Target) (host, port string) { return d.hopVia(t, t.ProxyURL) }
+
+func (d *Dialer) hopVia(t *Target, proxy *url.URL) (host, port string) {
+	if proxy != nil {
+		return d.hostPort(proxy)
 	}
 	return t.Host, t.Port
 }
 
-func (t *Target) firstHopIsTLS() bool {
-	if t.ProxyURL != nil {
-		return t.ProxyURL.Scheme == "https"
+func (t *Target) hopIsTLS(proxy *url.URL) bool {
+	if proxy != nil {
+		return proxy.Scheme == "https"
 	}
 	return t.TLS
 }
 
+func (d *Dialer) dialsOwnTLS(t *Target, proxy *url.URL) bool {
+	return d.DialTLSContext != nil && t.hopIsTLS(proxy)
+}
+
 // ProxyAuth returns the Proxy-Authorization value for the proxy's credentials, if any.
-func (t *Target) ProxyAuth() string {
-	if t.ProxyURL == nil || t.ProxyURL.User == nil {
+func (t *Target) ProxyAuth() string { return basicAuth(t.ProxyURL) }
+
+func basicAuth(proxy *url.URL) string {
+	if proxy == nil || proxy.User == nil {
 		return ""
 	}
-	password, _ := t.ProxyURL.User.Password()
-	return "Basic " + base64.StdEncoding.EncodeToString([]byte(t.ProxyURL.User.Username()+":"+password))
+	password, _ := proxy.User.Password()
+	return "Basic " + base64.StdEncoding.EncodeToString([]byte(proxy.User.Username()+":"+password))
 }
 
 func isSOCKS(proxy *url.URL) bool { return proxy.Scheme == "socks5" || proxy.Scheme == "socks5h" }
@@ -124,17 +144,19 @@ func defaultPort(scheme string) string {
 }
 
 func (d *Dialer) hostPort(u *url.URL) (host, port string) {
-	if host, port = u.Hostname(), u.Port(); port == "" {
+	host = u.Hostname()
+	port = u.Port()
+	if port == "" {
 		port = defaultPort(u.Scheme)
 	}
 	for i := range len(host) {
-		switch c := host[i]; {
-		case c >= utf8.RuneSelf:
+		switch {
+		case host[i] >= utf8.RuneSelf:
 			if ascii, err := idna.Lookup.ToASCII(host); err == nil {
 				return ascii, port
 			}
 			return host, port
-		case c == '%':
+		case host[i] == '%':
 			return host, port // an IPv6 zone, whose case matters
 		}
 	}

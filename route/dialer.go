@@ -7,9 +7,9 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/netip"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -19,95 +19,70 @@ import (
 // A DialFunc makes a connection.
 type DialFunc func(ctx context.Context, network, addr string) (net.Conn, error)
 
-// A Resolver finds a host's IP addresses. [*net.Resolver] is one.
-type Resolver interface {
-	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
-}
-
 // A Dialer makes links. Its fields must not change once it is in use.
 type Dialer struct {
 	Net            net.Dialer
 	Resolver       Resolver // nil means Net's
 	DialContext    DialFunc
 	DialTLSContext DialFunc
+	Health         *Health
 
 	TLSConfig        *tls.Config // from PrepareTLS
 	HandshakeTimeout time.Duration
-	HTTP1, HTTP2     bool
-	UnencryptedHTTP2 bool
-	PermitWeakHTTP2  bool
+	Protocols        http.Protocols
 
 	ConnectHeader     func(ctx context.Context, proxy *url.URL, target string) (http.Header, error)
 	OnConnectResponse func(ctx context.Context, proxy *url.URL, req *http.Request, resp *http.Response) error
 	MaxHeadBytes      int
-
-	setbacks setbacks
 }
 
 // A Link is a connection to an address, ready for its codec.
 type Link struct {
 	*socket.Wire
-	TLS   *tls.ConnectionState // nil in clear text
-	HTTP2 bool
-	Route netip.AddrPort // of the first hop; zero if the caller's dialer chose it
-	// HasAlternative reports whether the host has another route, with no recent setback.
+	TLS *tls.ConnectionState // nil in clear text
+}
+
+// Reached is where a dial ended up.
+type Reached struct {
+	Route
+	// HasAlternative is set if the address has another route with no recent setback.
 	HasAlternative bool
 }
 
-func (d *Dialer) dialsOwnTLS(t *Target) bool { return d.DialTLSContext != nil && t.firstHopIsTLS() }
-
-// Resolves reports whether t's routes are IPs, rather than left to the caller's dialer.
-func (d *Dialer) Resolves(t *Target) bool {
-	host, _ := d.FirstHop(t)
-	return host != "" && !d.dialsOwnTLS(t) && (d.DialContext == nil || d.Resolver != nil)
-}
-
-// Dial connects to t by the first route that works.
-func (d *Dialer) Dial(ctx context.Context, t Target) (*Link, error) {
-	if !d.Resolves(&t) {
-		host, port := d.FirstHop(&t)
-		conn, err := d.connect(ctx, net.JoinHostPort(host, port), d.dialsOwnTLS(&t))
-		if err != nil {
-			return nil, t.hopError(err)
-		}
-		return d.establish(ctx, &t, &Link{Wire: socket.NewWire(conn)})
-	}
-
-	connectCtx, cancel := d.withTimeout(ctx)
+// Dial connects to t by the first route that works, and gives the link to
+// start. Like the steps before it, start is cut short when ctx ends, and its
+// failure may move the dial on to the next route.
+func (d *Dialer) Dial(ctx context.Context, t *Target, start func(*Link) error) (Reached, error) {
+	connectCtx, cancel := d.withTimeout(ctx, t)
 	defer cancel()
-	routes, err := d.routes(connectCtx, &t)
+	routes, err := d.plan(connectCtx, t)
 	if err != nil {
-		return nil, t.hopError(err)
+		return Reached{}, err
 	}
 	for {
-		conn, winner, err := d.race(connectCtx, routes)
+		conn, winner, err := d.race(connectCtx, t, routes)
 		if err != nil {
-			return nil, t.hopError(err)
+			return Reached{}, err
 		}
-		routes = slices.DeleteFunc(routes, func(r netip.AddrPort) bool { return r == winner })
-		link, err := d.establish(ctx, &t, &Link{Wire: socket.NewWire(conn), Route: winner})
+		routes = slices.DeleteFunc(routes, func(r Route) bool { return r == winner })
+		routes = d.Health.order(routes, Hop{})
+		err = d.establish(ctx, t, winner, &Link{Wire: socket.NewWire(conn)}, start)
 		if err == nil {
-			d.setbacks.forget(winner)
-			link.HasAlternative = d.setbacks.sort(routes) > 0
-			return link, nil
+			d.Health.Clear(winner)
+			return Reached{Route: winner, HasAlternative: len(routes) > 0 && d.Health.Of(routes[0]) == None}, nil
 		}
-		if ctx.Err() != nil || !blamesRoute(err) {
-			return nil, err
+		if ctx.Err() == nil && (winner.Proxy == nil || cutOff(err)) {
+			d.Health.Note(winner, Failed)
 		}
-		d.setbacks.note(winner, failed)
-		if len(routes) == 0 || connectCtx.Err() != nil {
-			return nil, err
+		// A peer that answers, even with a bad certificate or a refusal, speaks for the host.
+		if !cutOff(err) || len(routes) == 0 || connectCtx.Err() != nil {
+			return Reached{}, err
 		}
-		d.setbacks.sort(routes)
 	}
 }
 
-// Blame makes link's route the last to be tried.
-func (d *Dialer) Blame(link *Link) { d.setbacks.note(link.Route, failed) }
-
-// blamesRoute reports whether another IP might do better. A peer that
-// answers, even with a bad certificate or a refusal, speaks for the host.
-func blamesRoute(err error) bool {
+// cutOff reports whether a handshake failed because the peer hung up or said nothing.
+func cutOff(err error) bool {
 	if op, ok := err.(*net.OpError); ok && (op.Op == "proxyconnect" || op.Op == "socks connect") {
 		err = op.Err
 	}
@@ -117,74 +92,101 @@ func blamesRoute(err error) bool {
 	return err == io.EOF || err == io.ErrUnexpectedEOF || err == io.ErrClosedPipe || err == codec.ErrHandshakeTimeout
 }
 
-func (d *Dialer) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
-	if d.Net.Timeout > 0 {
+// OutOfFiles reports whether err comes from EMFILE or ENFILE. It goes by the
+// text, since a [net.DNSError] keeps nothing else of its cause.
+func OutOfFiles(err error) bool {
+	return err != nil && strings.Contains(err.Error(), "too many open files")
+}
+
+// withTimeout applies Net.Timeout, unless the whole dial is left to the caller's function.
+func (d *Dialer) withTimeout(ctx context.Context, t *Target) (context.Context, context.CancelFunc) {
+	if d.Net.Timeout > 0 && d.choosesIP(t, t.ProxyURL) {
 		return context.WithTimeout(ctx, d.Net.Timeout)
 	}
 	return ctx, func() {}
 }
 
-// connect makes one connection to addr.
-func (d *Dialer) connect(ctx context.Context, addr string, ownTLS bool) (net.Conn, error) {
-	dial := d.DialContext
-	if ownTLS {
-		dial = d.DialTLSContext
-	} else if dial == nil {
-		dial = d.Net.DialContext
+// connect opens r's socket. It is the only place where one is opened.
+func (d *Dialer) connect(ctx context.Context, t *Target, r Route) (conn net.Conn, err error) {
+	addr := r.Name
+	if r.IP.IsValid() {
+		addr = r.IP.String()
 	}
-	conn, err := dial(ctx, "tcp", addr)
-	if conn == nil && err == nil {
-		err = errors.New("sluice: the dial function returned (nil, nil)")
+	switch {
+	case d.dialsOwnTLS(t, r.Proxy):
+		conn, err = d.DialTLSContext.call(ctx, addr)
+	case d.DialContext != nil:
+		conn, err = d.DialContext.call(ctx, addr)
+	default:
+		conn, err = d.Net.DialContext(ctx, "tcp", addr)
 	}
-	return conn, err
+	if err == nil {
+		return conn, nil
+	}
+	if ctx.Err() != context.Canceled && !OutOfFiles(err) {
+		d.Health.Note(r, Failed)
+	}
+	return nil, r.hopError(err)
 }
 
-// hopError marks a failure to reach a proxy, so that it is not taken for the origin's.
-func (t *Target) hopError(err error) error {
-	if t.ProxyURL == nil {
-		return err
+// call runs a caller's dial function. Its connection may depend on the context
+// that it was given, so that context follows ctx only until the function returns.
+func (dial DialFunc) call(ctx context.Context, addr string) (net.Conn, error) {
+	own, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { cancel(ctx.Err()) })
+	conn, err := dial(own, "tcp", addr)
+	inTime := stop()
+	switch {
+	case conn == nil && err == nil:
+		err = errors.New("sluice: the dial function returned (nil, nil)")
+	case inTime:
+	case err == nil:
+		conn.Close()
+		err = dialError(ctx.Err())
+	case ctx.Err() == context.DeadlineExceeded:
+		err = dialError(ctx.Err()) // the function saw only a cancel
 	}
-	return &net.OpError{Op: "proxyconnect", Net: "tcp", Err: err}
+	if err != nil {
+		cancel(err)
+		return nil, err
+	}
+	return conn, nil
 }
 
 // establish builds the layers above a new socket, and closes it on failure.
-func (d *Dialer) establish(ctx context.Context, t *Target, link *Link) (*Link, error) {
+func (d *Dialer) establish(ctx context.Context, t *Target, r Route, link *Link, start func(*Link) error) error {
 	stop := context.AfterFunc(ctx, link.Abort)
-	err := d.addLayers(ctx, t, link)
-	if err == nil && t.Start != nil {
-		err = t.Start(link)
+	err := d.addLayers(ctx, t, r, link)
+	if err == nil {
+		err = start(link)
 	}
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
 		link.Abort()
-		return nil, err
 	}
-	return link, nil
+	return err
 }
 
-func (d *Dialer) addLayers(ctx context.Context, t *Target, link *Link) error {
-	if t.firstHopIsTLS() {
-		var err error
-		if host, _ := d.FirstHop(t); d.DialTLSContext != nil {
-			err = adoptTLS(ctx, link)
-		} else {
-			err = d.handshake(ctx, link, host, t.HTTP1Only || t.ProxyURL != nil)
-		}
-		if err != nil {
-			return t.hopError(err)
-		}
+func (d *Dialer) addLayers(ctx context.Context, t *Target, r Route, link *Link) error {
+	var err error
+	switch {
+	case d.dialsOwnTLS(t, r.Proxy):
+		err = adoptTLS(ctx, link)
+	case t.hopIsTLS(r.Proxy):
+		host, _ := d.hopVia(t, r.Proxy)
+		err = d.handshake(ctx, link, host, t.HTTP1Only || r.Proxy != nil)
 	}
-	if t.ProxyURL != nil && !t.Forwards {
-		if err := d.tunnel(ctx, t, link); err != nil {
-			return err
-		}
-		if t.TLS {
-			if err := d.handshake(ctx, link, t.Host, t.HTTP1Only); err != nil {
-				return err
-			}
-		}
+	if err != nil {
+		return r.hopError(err)
 	}
-	return d.chooseProtocol(t, link)
+	if r.Proxy == nil || t.Forwards {
+		return nil
+	}
+	err = d.tunnel(ctx, t, r, link)
+	if err != nil || !t.TLS {
+		return err
+	}
+	return d.handshake(ctx, link, t.Host, t.HTTP1Only)
 }

@@ -16,60 +16,42 @@ import (
 	"github.com/sluice/sluice/codec"
 )
 
-// tunnelTimeout bounds a proxy that accepts a connection and says nothing.
-const tunnelTimeout = time.Minute
+// connectTimeout bounds the wait for a proxy's answer to CONNECT, as in net/http.
+const connectTimeout = time.Minute
 
-var errTunnelTimeout = &codec.TimeoutError{Text: "proxy did not open the tunnel: i/o timeout"}
+var errConnectTimeout = &codec.TimeoutError{Text: "proxy did not open the tunnel: i/o timeout"}
 
 // tunnel asks the proxy at the end of link for a connection to the origin.
-func (d *Dialer) tunnel(ctx context.Context, t *Target, link *Link) (err error) {
+func (d *Dialer) tunnel(ctx context.Context, t *Target, r Route, link *Link) error {
 	origin := net.JoinHostPort(t.Host, t.Port)
-	timer := time.AfterFunc(tunnelTimeout, link.Abort)
-	if isSOCKS(t.ProxyURL) {
-		err = d.socksConnect(t, link.Conn, origin)
-	} else {
-		err = d.httpConnect(ctx, t, link.Conn, origin)
+	if isSOCKS(r.Proxy) {
+		return socksConnect(r, link.Conn, origin)
 	}
-	if !timer.Stop() {
-		return t.hopError(errTunnelTimeout)
-	}
-	return err
-}
-
-func (d *Dialer) httpConnect(ctx context.Context, t *Target, conn net.Conn, origin string) error {
-	header, err := d.ConnectHeader(ctx, t.ProxyURL, origin)
+	header, err := d.ConnectHeader(ctx, r.Proxy, origin)
 	if err != nil {
 		return err
 	}
-	if header = header.Clone(); header == nil {
-		header = http.Header{}
+	req := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: origin}, Host: origin, Header: header.Clone()}
+	if req.Header == nil {
+		req.Header = http.Header{}
 	}
-	if auth := t.ProxyAuth(); auth != "" {
-		header.Set("Proxy-Authorization", auth)
+	if auth := basicAuth(r.Proxy); auth != "" {
+		req.Header.Set("Proxy-Authorization", auth)
 	}
-	req := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: origin}, Host: origin, Header: header}
-	if err := req.Write(conn); err != nil {
-		return t.hopError(err)
-	}
-	// Nothing of the origin's is lost with this buffer: in TLS the client speaks first.
-	limited := &io.LimitedReader{R: conn, N: int64(d.MaxHeadBytes)}
-	in := bufio.NewReader(limited)
-	resp, err := http.ReadResponse(in, req)
-	for err == nil && codec.Informational(resp.StatusCode) {
-		resp, err = http.ReadResponse(in, req)
+	timer := time.AfterFunc(connectTimeout, link.Abort)
+	resp, err := d.askProxy(link.Conn, req)
+	if !timer.Stop() {
+		err = errConnectTimeout
 	}
 	if err != nil {
-		if limited.N <= 0 {
-			err = codec.HeadTooLarge(d.MaxHeadBytes)
-		}
-		return t.hopError(err)
+		return r.hopError(err)
 	}
 	opened := resp.StatusCode/100 == 2
 	if opened {
 		resp.Body = http.NoBody // what follows is the tunnel
 	}
 	if d.OnConnectResponse != nil {
-		if err := d.OnConnectResponse(ctx, t.ProxyURL, req, resp); err != nil {
+		if err := d.OnConnectResponse(ctx, r.Proxy, req, resp); err != nil {
 			return err
 		}
 	}
@@ -78,18 +60,36 @@ func (d *Dialer) httpConnect(ctx context.Context, t *Target, conn net.Conn, orig
 		if !strings.Contains(resp.Status, " ") {
 			status += " and no reason (unknown status code)"
 		}
-		return t.hopError(fmt.Errorf("proxy answered CONNECT %s with %s", origin, status))
+		return r.hopError(fmt.Errorf("proxy answered CONNECT %s with %s", origin, status))
 	}
 	return nil
 }
 
-func (d *Dialer) socksConnect(t *Target, conn net.Conn, origin string) error {
+// askProxy sends req and returns the final answer to it.
+func (d *Dialer) askProxy(conn net.Conn, req *http.Request) (*http.Response, error) {
+	if err := req.Write(conn); err != nil {
+		return nil, err
+	}
+	// Nothing of the origin's is lost with this buffer: in TLS the client speaks first.
+	limited := &io.LimitedReader{R: conn, N: int64(d.MaxHeadBytes)}
+	in := bufio.NewReader(limited)
+	resp, err := http.ReadResponse(in, req)
+	for err == nil && codec.Informational(resp.StatusCode) {
+		resp, err = http.ReadResponse(in, req)
+	}
+	if err != nil && limited.N <= 0 {
+		return nil, codec.HeadTooLarge(d.MaxHeadBytes)
+	}
+	return resp, err
+}
+
+func socksConnect(r Route, conn net.Conn, origin string) error {
 	var auth *proxy.Auth
-	if user := t.ProxyURL.User; user != nil {
+	if user := r.Proxy.User; user != nil {
 		password, _ := user.Password()
 		auth = &proxy.Auth{User: user.Username(), Password: password}
 	}
-	dialer, err := proxy.SOCKS5("tcp", net.JoinHostPort(d.FirstHop(t)), auth, dialled{conn})
+	dialer, err := proxy.SOCKS5("tcp", r.Name, auth, dialled{conn})
 	if err == nil {
 		_, err = dialer.Dial("tcp", origin)
 	}

@@ -4,12 +4,11 @@ import (
 	"cmp"
 	"context"
 	"net"
-	"net/netip"
 	"time"
 )
 
-// attemptDelay is RFC 8305's recommended wait before trying the next route.
-const attemptDelay = 250 * time.Millisecond
+// AttemptDelay is RFC 8305's recommended gap between attempts to connect to one host.
+const AttemptDelay = 250 * time.Millisecond
 
 type attempt struct {
 	index int
@@ -19,72 +18,68 @@ type attempt struct {
 
 // race dials routes in order, each starting when the one before has failed or
 // has had its head start, and returns the first to connect. If none does, it
-// returns the first error.
-func (d *Dialer) race(ctx context.Context, routes []netip.AddrPort) (net.Conn, netip.AddrPort, error) {
+// returns the first error, or one that the pool can cure by closing connections.
+func (d *Dialer) race(ctx context.Context, t *Target, routes []Route) (net.Conn, Route, error) {
 	if len(routes) == 1 {
-		conn, err := d.connectRoute(ctx, routes[0])
+		conn, err := d.connect(ctx, t, routes[0])
 		return conn, routes[0], err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	results, decided := make(chan attempt), make(chan struct{})
+	results := make(chan attempt)
+	decided := make(chan struct{})
 	defer close(decided)
-
-	delay := cmp.Or(d.Net.FallbackDelay, attemptDelay)
-	if delay < 0 {
-		// As in package net, that turns racing off, and each route gets a share of the timeout.
-		delay = d.Net.Timeout / time.Duration(len(routes))
-	}
-	headStart := time.NewTimer(time.Hour)
-	defer headStart.Stop()
-	started, running := 0, 0
-	ended := make([]bool, len(routes))
-	var firstErr error
-	for {
-		if headStart.Stop(); started < len(routes) && (ctx.Err() == nil || started == 0) {
-			go func(index int, route netip.AddrPort) {
-				conn, err := d.connectRoute(ctx, route)
-				select {
-				case results <- attempt{index, conn, err}:
-				case <-decided:
-					if err == nil {
-						conn.Close()
-					}
-				}
-			}(started, routes[started])
-			started++
-			running++
-			if delay > 0 {
-				headStart.Reset(delay)
+	try := func(index int, r Route) {
+		conn, err := d.connect(ctx, t, r)
+		select {
+		case results <- attempt{index, conn, err}:
+		case <-decided:
+			if err == nil {
+				conn.Close()
 			}
 		}
-		if running == 0 {
-			return nil, netip.AddrPort{}, firstErr
+	}
+
+	running := map[int]bool{} // by index
+	var failure error
+	for next := 0; ; next++ {
+		var headStartOver <-chan time.Time
+		if next < len(routes) && (next == 0 || ctx.Err() == nil) {
+			running[next] = true
+			go try(next, routes[next])
+			headStartOver = d.headStart(len(routes))
+		}
+		if len(running) == 0 {
+			return nil, Route{}, failure
 		}
 		select {
-		case <-headStart.C:
+		case <-headStartOver:
 		case a := <-results:
-			if a.err != nil {
-				running--
-				if ended[a.index] = true; firstErr == nil {
-					firstErr = a.err
+			delete(running, a.index)
+			if a.err == nil {
+				for index := range running {
+					if index < a.index {
+						d.Health.Note(routes[index], Overtaken)
+					}
 				}
-				continue
+				return a.conn, routes[a.index], nil
 			}
-			for i := range a.index {
-				if !ended[i] {
-					d.setbacks.note(routes[i], overtaken)
-				}
+			if failure == nil || OutOfFiles(a.err) {
+				failure = a.err
 			}
-			return a.conn, routes[a.index], nil
 		}
 	}
 }
 
-func (d *Dialer) connectRoute(ctx context.Context, route netip.AddrPort) (net.Conn, error) {
-	conn, err := d.connect(ctx, route.String(), false)
-	if err != nil && ctx.Err() != context.Canceled {
-		d.setbacks.note(route, failed)
+// headStart returns a channel that says when the next of n routes may start.
+func (d *Dialer) headStart(n int) <-chan time.Time {
+	delay := cmp.Or(d.Net.FallbackDelay, AttemptDelay)
+	if delay < 0 {
+		// As in package net, that turns racing off, and each route gets a share of the timeout.
+		delay = d.Net.Timeout / time.Duration(n)
 	}
-	return conn, err
+	if delay <= 0 {
+		return nil
+	}
+	return time.After(delay)
 }

@@ -1,54 +1,17 @@
 package route
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/http/httptrace"
 	"net/netip"
 	"reflect"
-	"slices"
-	"strconv"
 )
 
-// Lookup returns the IPs of t's first hop in the order to try them, and how
-// many of them, at the front, have had no recent setback.
-func (d *Dialer) Lookup(ctx context.Context, t Target) (ips []netip.Addr, healthy int, err error) {
-	ctx, cancel := d.withTimeout(ctx)
-	defer cancel()
-	routes, err := d.routes(ctx, &t)
-	if err != nil {
-		return nil, 0, t.hopError(err)
-	}
-	healthy = d.setbacks.sort(routes)
-	for _, r := range routes {
-		ips = append(ips, r.Addr())
-	}
-	return ips, healthy, nil
-}
-
-// routes returns at least one route, best first.
-func (d *Dialer) routes(ctx context.Context, t *Target) ([]netip.AddrPort, error) {
-	host, portText := d.FirstHop(t)
-	port, err := strconv.ParseUint(portText, 10, 16)
-	ips := t.IPs
-	if err != nil {
-		err = &net.AddrError{Err: "invalid port", Addr: portText}
-	} else if ips == nil {
-		ips, err = d.resolve(ctx, host)
-	}
-	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: "tcp", Err: err}
-	}
-	routes := make([]netip.AddrPort, len(ips))
-	for i, ip := range ips {
-		routes[i] = netip.AddrPortFrom(ip, uint16(port))
-	}
-	d.setbacks.sort(routes)
-	if i := slices.Index(routes, netip.AddrPortFrom(t.Prefer, uint16(port))); i > 0 {
-		preferred := routes[i]
-		routes = slices.Insert(slices.Delete(routes, i, i+1), 0, preferred)
-	}
-	return routes, nil
+// A Resolver finds a host's IP addresses. [*net.Resolver] is one.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
 
 func (d *Dialer) resolve(ctx context.Context, host string) (ips []netip.Addr, err error) {
@@ -66,16 +29,17 @@ func (d *Dialer) resolve(ctx context.Context, host string) (ips []netip.Addr, er
 	if err != nil {
 		return nil, err
 	}
-	if ips = interleave(ips); len(ips) == 0 {
+	ips = interleave(ips)
+	if len(ips) == 0 {
 		return nil, &net.DNSError{Err: "no such host", Name: host, IsNotFound: true}
 	}
 	return ips, nil
 }
 
 // lookupWithZones keeps the zones of link-local addresses. Package net calls
-// the trace's DNS hooks itself.
+// the trace's DNS hooks itself. A nil r means whatever net.DefaultResolver is now.
 func lookupWithZones(ctx context.Context, r *net.Resolver, host string) ([]netip.Addr, error) {
-	found, err := r.LookupIPAddr(ctx, host)
+	found, err := cmp.Or(r, net.DefaultResolver).LookupIPAddr(ctx, host)
 	ips := make([]netip.Addr, len(found))
 	for i, a := range found {
 		ip, _ := netip.AddrFromSlice(a.IP)
@@ -120,7 +84,8 @@ func interleave(ips []netip.Addr) []netip.Addr {
 	var first, second []netip.Addr
 	seen := make(map[netip.Addr]bool, len(ips))
 	for _, ip := range ips {
-		switch ip = ip.Unmap(); {
+		ip = ip.Unmap()
+		switch {
 		case !ip.IsValid() || seen[ip]:
 		case len(first) == 0 || ip.Is4() == first[0].Is4():
 			first = append(first, ip)

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -64,20 +65,28 @@ func TestTargetAddress(t *testing.T) {
 }
 
 func TestTargetForecast(t *testing.T) {
-	ownTLS := func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported }
+	speaking := func(http1, http2, unencrypted bool) *Dialer {
+		d := new(Dialer)
+		d.Protocols.SetHTTP1(http1)
+		d.Protocols.SetHTTP2(http2)
+		d.Protocols.SetUnencryptedHTTP2(unencrypted)
+		return d
+	}
+	ownTLS := speaking(true, true, false)
+	ownTLS.DialTLSContext = func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported }
 	for name, tc := range map[string]struct {
 		dialer    *Dialer
 		url       string
 		http1Only bool
 		want      Forecast
 	}{
-		"clear text":      {&Dialer{HTTP1: true, HTTP2: true, UnencryptedHTTP2: true}, "http://a", false, ExpectHTTP1},
-		"prior knowledge": {&Dialer{UnencryptedHTTP2: true}, "http://a", false, ExpectHTTP2},
-		"both offered":    {&Dialer{HTTP1: true, HTTP2: true}, "https://a", false, MaybeHTTP2},
-		"HTTP/1 alone":    {&Dialer{HTTP1: true}, "https://a", false, ExpectHTTP1},
-		"HTTP/2 alone":    {&Dialer{HTTP2: true}, "https://a", false, ExpectHTTP2},
-		"upgrade":         {&Dialer{HTTP1: true, HTTP2: true}, "https://a", true, ExpectHTTP1},
-		"caller's TLS":    {&Dialer{HTTP1: true, HTTP2: true, DialTLSContext: ownTLS}, "https://a", false, ExpectHTTP1},
+		"clear text":      {speaking(true, true, true), "http://a", false, Exclusive},
+		"prior knowledge": {speaking(false, false, true), "http://a", false, Multiplexed},
+		"both offered":    {speaking(true, true, false), "https://a", false, MaybeMultiplexed},
+		"HTTP/1 alone":    {speaking(true, false, false), "https://a", false, Exclusive},
+		"HTTP/2 alone":    {speaking(false, true, false), "https://a", false, Multiplexed},
+		"upgrade":         {speaking(true, true, false), "https://a", true, Exclusive},
+		"caller's TLS":    {ownTLS, "https://a", false, Exclusive},
 	} {
 		target, err := tc.dialer.Target(parseURL(t, tc.url), nil, tc.http1Only)
 		if err != nil {
@@ -108,44 +117,43 @@ func TestInterleave(t *testing.T) {
 }
 
 // loopback returns routes that differ by port.
-func loopback(ports ...uint16) (routes []netip.AddrPort) {
+func loopback(ports ...uint16) (routes []Route) {
 	for _, port := range ports {
-		routes = append(routes, netip.AddrPortFrom(netip.IPv6Loopback(), port))
+		routes = append(routes, Route{Hop: Hop{IP: netip.AddrPortFrom(netip.IPv6Loopback(), port)}})
 	}
 	return routes
 }
 
-func checkOrder(t *testing.T, s *setbacks, routes []netip.AddrPort, clean int, want ...uint16) {
+func checkOrder(t *testing.T, s *Health, routes []Route, clean int, want ...uint16) {
 	t.Helper()
-	check(t, "routes with no setback", s.sort(routes), clean)
-	check(t, "order", routes, loopback(want...))
+	check(t, "routes with no setback", len(slices.DeleteFunc(slices.Clone(routes), func(r Route) bool { return s.Of(r) != None })), clean)
+	check(t, "order", s.order(routes, Hop{}), loopback(want...))
 }
 
 func TestSetbacksOrderAndExpire(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var s setbacks
-		checkOrder(t, &s, loopback(2, 1), 2, 2, 1)
-		s.note(loopback(2)[0], failed)
+		s := NewHealth()
+		checkOrder(t, s, loopback(2, 1), 2, 2, 1)
+		s.Note(loopback(2)[0], Failed)
 		time.Sleep(time.Minute)
-		s.note(loopback(1)[0], failed)
-		s.note(loopback(3)[0], overtaken)
-		checkOrder(t, &s, loopback(1, 2, 3, 5, 4), 2, 5, 4, 3, 2, 1)
+		s.Note(loopback(1)[0], Failed)
+		s.Note(loopback(3)[0], Overtaken)
+		checkOrder(t, s, loopback(1, 2, 3, 5, 4), 2, 5, 4, 3, 2, 1)
 		time.Sleep(time.Minute)
-		checkOrder(t, &s, loopback(1, 2, 3, 4), 2, 2, 4, 3, 1)
-		s.forget(loopback(1)[0])
-		checkOrder(t, &s, loopback(1, 2, 3, 4), 3, 1, 2, 4, 3)
+		checkOrder(t, s, loopback(1, 2, 3, 4), 2, 2, 4, 3, 1)
+		s.Clear(loopback(1)[0])
+		checkOrder(t, s, loopback(1, 2, 3, 4), 3, 1, 2, 4, 3)
 	})
 }
 
 func TestSetbacksDropTheOldestWhenFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var s setbacks
+		s := NewHealth()
 		for port := range uint16(1024 + 10) {
-			s.note(loopback(port)[0], failed)
+			s.Note(loopback(port)[0], Failed)
 			time.Sleep(time.Millisecond)
 		}
-		check(t, "remembered", len(s.recent), 1024)
-		checkOrder(t, &s, loopback(1033, 10, 9, 0), 2, 9, 0, 10, 1033)
+		checkOrder(t, s, loopback(1033, 10, 9, 0), 2, 9, 0, 10, 1033)
 	})
 }
 
@@ -162,7 +170,8 @@ type raceRoute struct {
 // runRace races scripted routes, whose ports are their indexes, and returns the winner's.
 func runRace(ctx context.Context, d *Dialer, script ...*raceRoute) (int, error) {
 	start := time.Now()
-	var routes []netip.AddrPort
+	d.Health = NewHealth()
+	var routes []Route
 	for i, r := range script {
 		r.startedAt = -1
 		routes = append(routes, loopback(uint16(i))...)
@@ -182,9 +191,9 @@ func runRace(ctx context.Context, d *Dialer, script ...*raceRoute) (int, error) 
 		}
 		return conn, r.err
 	}
-	_, winner, err := d.race(ctx, routes)
+	_, winner, err := d.race(ctx, new(Target), routes)
 	synctest.Wait()
-	return int(winner.Port()), err
+	return int(winner.IP.Port()), err
 }
 
 func TestRaceStagger(t *testing.T) {
@@ -220,7 +229,7 @@ func TestRaceClosesLateLoser(t *testing.T) {
 		if _, err := late.peer.Read(make([]byte, 1)); err != io.EOF {
 			t.Errorf("the loser's peer read %v, want EOF", err)
 		}
-		check(t, "the loser's setback", d.setbacks.recent[loopback(0)[0]].severity, overtaken)
+		check(t, "the loser's setback", d.Health.Of(loopback(0)[0]), Overtaken)
 	})
 }
 
@@ -230,7 +239,17 @@ func TestRaceReturnsFirstError(t *testing.T) {
 		if _, err := runRace(t.Context(), d, &raceRoute{err: syscall.ECONNREFUSED}, &raceRoute{err: syscall.ENETUNREACH}); err != syscall.ECONNREFUSED {
 			t.Errorf("got %v, want the first route's error", err)
 		}
-		check(t, "routes with no setback", d.setbacks.sort(loopback(0, 1)), 0)
+		checkOrder(t, d.Health, loopback(0, 1), 0, 0, 1)
+	})
+}
+
+func TestRaceOutOfFilesBlamesNoRoute(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := new(Dialer)
+		if _, err := runRace(t.Context(), d, &raceRoute{err: syscall.ENETUNREACH}, &raceRoute{err: syscall.EMFILE}, &raceRoute{err: syscall.ENFILE}); !OutOfFiles(err) {
+			t.Errorf("got %v, want the error that the pool can cure", err)
+		}
+		checkOrder(t, d.Health, loopback(0, 1, 2), 2, 1, 2, 0)
 	})
 }
 
@@ -239,15 +258,15 @@ func TestCancelledRaceBlamesNoRoute(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		time.AfterFunc(300*time.Millisecond, cancel)
 		d, last := new(Dialer), new(raceRoute)
-		if _, err := runRace(ctx, d, &raceRoute{takes: time.Hour}, &raceRoute{takes: time.Hour}, last); err != context.Canceled {
+		if _, err := runRace(ctx, d, &raceRoute{takes: time.Hour}, &raceRoute{takes: time.Hour}, last); !errors.Is(err, context.Canceled) {
 			t.Errorf("got %v, want context.Canceled", err)
 		}
 		check(t, "start of the last route", last.startedAt, -1)
-		check(t, "routes with no setback", d.setbacks.sort(loopback(0, 1, 2)), 3)
+		checkOrder(t, d.Health, loopback(0, 1, 2), 3, 0, 1, 2)
 	})
 }
 
-func TestBlamesRoute(t *testing.T) {
+func TestCutOff(t *testing.T) {
 	reset := &net.OpError{Op: "read", Err: syscall.ECONNRESET}
 	for name, tc := range map[string]struct {
 		err  error
@@ -261,7 +280,7 @@ func TestBlamesRoute(t *testing.T) {
 		"alert":              {&net.OpError{Op: "remote error", Err: tls.AlertError(40)}, false},
 		"refusal by a proxy": {&net.OpError{Op: "proxyconnect", Err: errors.New("403 Forbidden")}, false},
 	} {
-		check(t, name, blamesRoute(tc.err), tc.want)
+		check(t, name, cutOff(tc.err), tc.want)
 	}
 }
 

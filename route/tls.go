@@ -3,8 +3,6 @@ package route
 import (
 	"context"
 	"crypto/tls"
-	"errors"
-	"fmt"
 	"net/http/httptrace"
 	"slices"
 	"strings"
@@ -15,19 +13,9 @@ import (
 const (
 	alpnHTTP1 = "http/1.1"
 	alpnHTTP2 = "h2"
-	// sessionCacheSize is how many hosts' TLS sessions are kept.
-	sessionCacheSize = 1024
 )
 
-// DecidesPerHandshake reports whether config makes a security decision that
-// skipping a handshake, by resumption or coalescing, would bypass.
-func DecidesPerHandshake(config *tls.Config) bool {
-	return len(config.Certificates) > 0 || config.GetClientCertificate != nil ||
-		config.VerifyPeerCertificate != nil || config.VerifyConnection != nil
-}
-
-// PrepareTLS returns a copy of base, which may be nil, that offers the given
-// protocols and resumes sessions where that is safe.
+// PrepareTLS returns a copy of base, which may be nil, that offers the given protocols.
 func PrepareTLS(base *tls.Config, http1, http2 bool) *tls.Config {
 	config := base.Clone()
 	if config == nil {
@@ -43,9 +31,6 @@ func PrepareTLS(base *tls.Config, http1, http2 bool) *tls.Config {
 		protos = append(protos, alpnHTTP1)
 	}
 	config.NextProtos = protos
-	if config.ClientSessionCache == nil && !config.SessionTicketsDisabled && !DecidesPerHandshake(config) {
-		config.ClientSessionCache = tls.NewLRUClientSessionCache(sessionCacheSize)
-	}
 	return config
 }
 
@@ -53,7 +38,8 @@ func PrepareTLS(base *tls.Config, http1, http2 bool) *tls.Config {
 func (d *Dialer) handshake(ctx context.Context, link *Link, host string, http1Only bool) error {
 	config := d.TLSConfig.Clone()
 	if config.ServerName == "" {
-		config.ServerName = host
+		// An IPv6 zone names an interface of this machine, which no certificate knows.
+		config.ServerName, _, _ = strings.Cut(host, "%")
 	}
 	if http1Only {
 		config.NextProtos = nil
@@ -98,38 +84,4 @@ func finishHandshake(ctx context.Context, link *Link, conn secureConn) (err erro
 		trace.TLSHandshakeDone(state, err)
 	}
 	return err
-}
-
-// chooseProtocol sets link.HTTP2, or fails if the peer chose what we cannot or may not speak.
-func (d *Dialer) chooseProtocol(t *Target, link *Link) error {
-	negotiated := ""
-	if link.TLS != nil {
-		negotiated = link.TLS.NegotiatedProtocol
-	}
-	switch {
-	case negotiated == alpnHTTP2 && d.HTTP2 && !t.HTTP1Only:
-		link.HTTP2 = true
-		if !d.PermitWeakHTTP2 && !fitForHTTP2(link.TLS) {
-			return fmt.Errorf("sluice: server chose HTTP/2 over %s with %s, which HTTP/2 prohibits; see HTTP2.PermitProhibitedCipherSuites",
-				tls.VersionName(link.TLS.Version), tls.CipherSuiteName(link.TLS.CipherSuite))
-		}
-	case negotiated != "" && !strings.HasPrefix(negotiated, "http/1."):
-		return fmt.Errorf("sluice: server negotiated protocol %q, which is not enabled or not supported", negotiated)
-	case !t.TLS && link.TLS == nil && t.Forecast == ExpectHTTP2:
-		link.HTTP2 = true
-	case t.TLS && !d.HTTP1 && d.HTTP2 && !t.HTTP1Only:
-		return errors.New("sluice: server did not negotiate HTTP/2, and Protocols excludes HTTP/1")
-	}
-	return nil
-}
-
-// fitForHTTP2 applies RFC 9113, section 9.2: TLS 1.2 or later, with ephemeral
-// keys and an AEAD cipher. A caller's own connection may not report these.
-func fitForHTTP2(state *tls.ConnectionState) bool {
-	if state.Version == 0 || state.Version >= tls.VersionTLS13 {
-		return true
-	}
-	suite := tls.CipherSuiteName(state.CipherSuite)
-	return state.Version == tls.VersionTLS12 && strings.HasPrefix(suite, "TLS_ECDHE_") &&
-		(strings.Contains(suite, "_GCM_") || strings.Contains(suite, "_CHACHA20_"))
 }

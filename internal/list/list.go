@@ -1,5 +1,5 @@
-// Package list is a doubly linked list whose nodes live inside its items, so
-// that adding and removing cost no allocation or search.
+// Package list has a doubly linked list and a heap whose nodes live inside
+// their items, so that adding and removing cost no allocation or search.
 package list
 
 // A List is empty when zero. It is not safe for concurrent use.
@@ -16,6 +16,9 @@ type Node[T any] struct {
 
 // Listed reports whether n is in a list.
 func (n *Node[T]) Listed() bool { return n.item != nil }
+
+// Prev returns the item before the one that holds n, or nil.
+func (n *Node[T]) Prev() *T { return n.prev.get() }
 
 // Len returns the number of items.
 func (l *List[T]) Len() int { return l.len }

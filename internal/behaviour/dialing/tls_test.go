@@ -3,7 +3,6 @@ package dialing_test
 import (
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"io"
 	"net"
@@ -108,21 +107,11 @@ func TestTheCertificateIsCheckedAgainstTheURL(t *testing.T) {
 }
 
 func TestTLSResumption(t *testing.T) {
-	clientCert := CA.Issue("client")
 	for name, tc := range map[string]struct {
 		set     func(*tls.Config)
 		resumes bool
 	}{
-		"by default":       {func(*tls.Config) {}, true},
-		"tickets disabled": {func(c *tls.Config) { c.SessionTicketsDisabled = true }, false},
-		"Certificates":     {func(c *tls.Config) { c.Certificates = []tls.Certificate{clientCert} }, false},
-		"GetClientCertificate": {func(c *tls.Config) {
-			c.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &clientCert, nil }
-		}, false},
-		"VerifyPeerCertificate": {func(c *tls.Config) {
-			c.VerifyPeerCertificate = func([][]byte, [][]*x509.Certificate) error { return nil }
-		}, false},
-		"VerifyConnection":       {func(c *tls.Config) { c.VerifyConnection = func(tls.ConnectionState) error { return nil } }, false},
+		"by default":             {func(*tls.Config) {}, false},
 		"own cache":              {func(c *tls.Config) { c.ClientSessionCache = tls.NewLRUClientSessionCache(1) }, true},
 		"own cache that forgets": {func(c *tls.Config) { c.ClientSessionCache = forgetfulSessionCache{} }, false},
 	} {

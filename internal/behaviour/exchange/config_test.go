@@ -91,9 +91,10 @@ func TestProtocolsOfferedWithNoTLSConfig(t *testing.T) {
 	}
 }
 
-func TestUnknownNegotiatedProtocolIsAnError(t *testing.T) {
+func TestProtocolLeftToTLSNextProtoIsAnError(t *testing.T) {
 	f := NewFixture(t, HTTPS1, ReplyOK, func(s *httptest.Server) { s.TLS.NextProtos = []string{"spdy/3"} })
 	f.Transport.TLSClientConfig.NextProtos = []string{"spdy/3"}
+	f.Transport.TLSNextProto = map[string]func(string, *tls.Conn) http.RoundTripper{"spdy/3": func(string, *tls.Conn) http.RoundTripper { return nil }}
 	AssertErrorText(t, RoundTripError(t, f.Transport, NewRequest(t, "GET", f.URL, nil)), "spdy/3")
 }
 
