@@ -28,7 +28,7 @@ const (
 	defaultIdlePerHost  = 1024
 	defaultIdleTimeout  = 5 * time.Minute
 	defaultMaxHeadBytes = 10 << 20
-	defaultReadBuffer   = 16 << 10
+	defaultReadBuffer   = 8 << 10
 	defaultWriteBuffer  = 64 << 10
 	defaultHeaderTable  = 4 << 10
 	defaultFrameSize    = 256 << 10
@@ -229,7 +229,6 @@ func (s *settings) complete(head *codec.Request, target *route.Target) error {
 func (t *Transport) http1Config() h1.Config {
 	return h1.Config{
 		ReadBufferSize: positiveOr(t.ReadBufferSize, defaultReadBuffer),
-		GrowReadBuffer: t.ReadBufferSize <= 0,
 		MaxHeadBytes:   t.maxHeadBytes(),
 	}
 }

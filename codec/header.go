@@ -25,16 +25,26 @@ func ValidValue(v string) bool {
 	return httpguts.ValidHeaderFieldValue(v)
 }
 
-// A HeaderBuilder makes an http.Header whose values share one allocation.
+// A HeaderBuilder makes an http.Header whose slices of values share allocations.
 type HeaderBuilder struct {
 	Header http.Header
-	spare  []string
-	seen   uint64 // a Bloom filter of the names, which saves most map look-ups
+	due    int      // how many more fields may come
+	spare  []string // the unused end of the allocation in use
+	shared int      // the length of the values in that allocation
+	seen   uint64   // a Bloom filter of the names, which saves most map look-ups
 }
+
+const (
+	// maxShared bounds the other values that a caller keeps alive by keeping one slice.
+	maxShared = 512
+	maxSpare  = 16
+	// maxPresized bounds the map that a head of repeated or folded lines can waste.
+	maxPresized = 1000
+)
 
 // NewHeaderBuilder returns a builder for at most the given number of fields.
 func NewHeaderBuilder(fields int) HeaderBuilder {
-	return HeaderBuilder{Header: make(http.Header, fields), spare: make([]string, fields)}
+	return HeaderBuilder{Header: make(http.Header, min(fields, maxPresized)), due: fields}
 }
 
 func nameBit(name string) uint64 {
@@ -48,8 +58,15 @@ func (b *HeaderBuilder) Add(name, value string) {
 		return
 	}
 	b.seen |= nameBit(name)
+	b.shared += len(value)
+	if len(b.spare) == 0 || b.shared > maxShared {
+		b.spare = make([]string, min(b.due, maxSpare))
+		b.shared = len(value)
+	}
 	b.spare[0] = value
-	b.Header[name], b.spare = b.spare[:1:1], b.spare[1:]
+	b.Header[name] = b.spare[:1:1]
+	b.spare = b.spare[1:]
+	b.due--
 }
 
 // Get returns the values of a canonical name.
@@ -70,7 +87,7 @@ func (b *HeaderBuilder) ContentLength() (int64, error) {
 			item = textproto.TrimString(item)
 			n, err := strconv.ParseUint(item, 10, 63)
 			if err != nil {
-				return 0, Malformed("bad Content-Length " + Excerpt(item))
+				return 0, Malformed("bad Content-Length")
 			}
 			if length >= 0 && length != int64(n) {
 				return 0, Malformed("multiple Content-Length headers that differ")
@@ -94,7 +111,8 @@ func (b *HeaderBuilder) TakeTrailerKeys() (http.Header, error) {
 	var keys http.Header
 	for _, value := range values {
 		for key := range strings.SplitSeq(value, ",") {
-			if key = http.CanonicalHeaderKey(textproto.TrimString(key)); key == "" {
+			key = http.CanonicalHeaderKey(textproto.TrimString(key))
+			if key == "" {
 				continue
 			}
 			if framesBody(key) {
@@ -103,9 +121,7 @@ func (b *HeaderBuilder) TakeTrailerKeys() (http.Header, error) {
 			if keys == nil {
 				keys = http.Header{}
 			}
-			if keys[key] = nil; len(keys) > MaxFields(0) {
-				return nil, ErrTooManyFields
-			}
+			keys[key] = nil
 		}
 	}
 	return keys, nil

@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
@@ -35,6 +36,8 @@ type Request struct {
 	Chunked  bool  // the caller asks for chunking
 	Identity bool  // the caller forbids it
 
+	wantsZeroLength bool
+
 	Close          bool // the connection must close after this request
 	SaysClose      bool // and Fields has a Connection header that says so
 	Upgrade        bool // it asks to switch protocols, which takes HTTP/1
@@ -63,6 +66,10 @@ var requests = sync.Pool{New: func() any { return new(Request) }}
 func NewRequest(req *http.Request) (*Request, error) {
 	r := requests.Get().(*Request)
 	err := r.setFields(req.Header)
+	r.Close = req.Close || r.SaysClose
+	if err == nil {
+		err = r.setMethod(req.Method)
+	}
 	if err == nil {
 		err = r.setTarget(req)
 	}
@@ -113,13 +120,17 @@ func (r *Request) setFields(header http.Header) error {
 			first = values[0]
 		}
 		switch {
-		case Is(name, "Host"), Is(name, "Content-Length"), Is(name, "Transfer-Encoding"), Is(name, "Trailer"):
+		case Is(name, "Host"), Is(name, "Transfer-Encoding"), Is(name, "Trailer"):
 			continue // these come from the request's own fields
+		case Is(name, "Content-Length"):
+			// So does this. But net/http sends other spellings, which is how
+			// callers get "Content-Length: 0" on any method.
+			r.wantsZeroLength = r.wantsZeroLength || name != "Content-Length" && first == "0"
+			continue
 		case Is(name, "User-Agent"):
 			// Map order is random, so with several spellings the choice must not depend on it.
-			if first = textproto.TrimString(first); first >= r.UserAgent {
-				r.UserAgent, r.HasUserAgent = first, true
-			}
+			r.UserAgent = max(r.UserAgent, textproto.TrimString(first))
+			r.HasUserAgent = true
 			continue
 		case name == "Accept-Encoding", Is(name, "Range"):
 			r.Decodable = r.Decodable && first == ""
@@ -149,79 +160,75 @@ func sortFields(fields []Field) {
 	})
 }
 
-func (r *Request) setTarget(req *http.Request) (err error) {
-	switch r.Method = req.Method; r.Method {
-	case "":
-		r.Method, r.Idempotent = http.MethodGet, true
-	case http.MethodHead:
-		r.Idempotent, r.Decodable = true, false
+func (r *Request) setMethod(method string) error {
+	r.Method = cmp.Or(method, http.MethodGet)
+	switch r.Method {
 	case http.MethodGet, http.MethodOptions, http.MethodTrace:
 		r.Idempotent = true
+	case http.MethodHead:
+		r.Idempotent = true
+		r.Decodable = false
 	default:
-		if !httpguts.ValidHeaderFieldName(r.Method) {
-			return fmt.Errorf("net/http: invalid method %q", r.Method)
+		if !httpguts.ValidHeaderFieldName(method) {
+			return fmt.Errorf("net/http: invalid method %q", method)
 		}
 	}
+	return nil
+}
+
+func (r *Request) setTarget(req *http.Request) (err error) {
 	u := req.URL
-	r.Scheme, r.Close = u.Scheme, req.Close || r.SaysClose
-	if r.Authority, err = authority(req); err != nil {
+	r.Scheme = u.Scheme
+	r.Authority, err = authority(cmp.Or(req.Host, u.Host))
+	if err != nil {
 		return err
 	}
 	switch {
 	case r.Method == http.MethodConnect && u.Path == "":
-		if r.Path = u.Opaque; r.Path == "" {
-			r.Authority = withPort(r.Authority, u.Scheme)
-			r.Path = r.Authority
-		}
+		r.Path = cmp.Or(u.Opaque, r.Authority)
 	case u.Opaque != "":
 		r.Path = u.RequestURI()
 	default:
-		r.Query, r.HasQuery = u.RawQuery, u.ForceQuery || u.RawQuery != ""
-		if r.Path = u.EscapedPath(); (r.Path != "*" || r.HasQuery) && !strings.HasPrefix(r.Path, "/") {
+		r.Query = u.RawQuery
+		r.HasQuery = u.ForceQuery || u.RawQuery != ""
+		r.Path = u.EscapedPath()
+		asterisk := r.Path == "*" && !r.HasQuery
+		if !asterisk && !strings.HasPrefix(r.Path, "/") {
 			r.Path = "/" + r.Path
 		}
 	}
-	if r.Path, err = cleanTarget(r.Path); err != nil {
-		return err
-	}
 	if r.Path == "" {
 		return ErrInvalidHost
+	}
+	r.Path, err = cleanTarget(r.Path)
+	if err != nil {
+		return err
 	}
 	r.Query, err = cleanTarget(r.Query)
 	return err
 }
 
-// withPort is for CONNECT, whose target has no default port (RFC 9110, section 9.3.6).
-func withPort(host, scheme string) string {
-	switch {
-	case host == "" || strings.LastIndexByte(host, ':') > strings.LastIndexByte(host, ']'):
-		return host
-	case scheme == "https":
-		return host + ":443"
-	}
-	return host + ":80"
-}
-
 // ErrInvalidHost is for a host that cannot be sent where one is required.
 var ErrInvalidHost = fmt.Errorf("%w field value for \"Host\"", ErrInvalidHeader)
 
-func authority(req *http.Request) (string, error) {
-	host := req.Host
-	if host == "" {
-		host = req.URL.Host
-	}
+// authority returns host as a header may have it. As in net/http, that is
+// empty for what is no host at all, such as the path of a Unix socket.
+func authority(host string) (string, error) {
 	if !httpguts.ValidHostHeader(host) {
 		ascii, err := httpguts.PunycodeHostPort(host)
-		if err != nil || !ValidValue(host) || strings.ContainsAny(host, " \t") {
+		if err != nil || !ValidValue(host) {
 			return "", ErrInvalidHost
 		}
-		if host = ascii; !httpguts.ValidHostHeader(host) {
-			return "", nil // such as the path of a Unix socket
+		if !httpguts.ValidHostHeader(ascii) {
+			return "", nil
 		}
+		host = ascii
 	}
 	// An IPv6 zone means nothing to the server (RFC 6874).
 	if strings.HasPrefix(host, "[") {
-		if zone, end := strings.IndexByte(host, '%'), strings.LastIndexByte(host, ']'); 0 < zone && zone < end {
+		zone := strings.IndexByte(host, '%')
+		end := strings.LastIndexByte(host, ']')
+		if 0 < zone && zone < end {
 			host = host[:zone] + host[end:]
 		}
 	}
@@ -232,11 +239,10 @@ func authority(req *http.Request) (string, error) {
 func cleanTarget(s string) (string, error) {
 	spaces := false
 	for i := range len(s) {
-		if c := s[i]; c < ' ' || c == 0x7f {
+		if s[i] < ' ' || s[i] == 0x7f {
 			return "", errors.New("sluice: can't write control character in Request.URL")
-		} else if c == ' ' {
-			spaces = true
 		}
+		spaces = spaces || s[i] == ' '
 	}
 	if spaces {
 		s = strings.ReplaceAll(s, " ", "%20")
@@ -258,7 +264,8 @@ func (r *Request) setBody(req *http.Request) error {
 		r.Trailers = strings.Join(keys, ",")
 	}
 	if len(req.TransferEncoding) > 0 {
-		r.Chunked, r.Identity = req.TransferEncoding[0] == "chunked", req.TransferEncoding[0] == "identity"
+		r.Chunked = req.TransferEncoding[0] == "chunked"
+		r.Identity = req.TransferEncoding[0] == "identity"
 	}
 	switch {
 	case req.Body == nil && req.ContentLength != 0:
@@ -267,9 +274,11 @@ func (r *Request) setBody(req *http.Request) error {
 		r.Chunked = r.Chunked && req.Body != nil
 		r.HasBody = r.Chunked // an empty chunked body can still carry trailers
 	case req.ContentLength > 0:
-		r.HasBody, r.Length = true, req.ContentLength
+		r.HasBody = true
+		r.Length = req.ContentLength
 	default:
-		r.HasBody, r.Length = true, -1
+		r.HasBody = true
+		r.Length = -1
 	}
 	return nil
 }
@@ -295,6 +304,9 @@ func TrailerFields(trailer http.Header) ([]Field, error) {
 func (r *Request) SendsLength() bool {
 	if r.Length != 0 {
 		return r.Length > 0
+	}
+	if r.wantsZeroLength {
+		return true
 	}
 	switch r.Method {
 	case http.MethodPost, http.MethodPut, http.MethodPatch:

@@ -1,6 +1,11 @@
 // Package h1 is the HTTP/1.1 codec. It has no goroutines: an exchange runs on
 // its caller's, and an idle connection holds no buffer.
 //
+// A request is inline if it goes out in one write that cannot block. The
+// goroutine that reads the response sends it, just before its first read. Any
+// other request is an upload, which another goroutine writes. A message's
+// framing is how the end of its body is found.
+//
 // It is part of sluice's implementation and may change in any release.
 package h1
 
@@ -10,7 +15,6 @@ import (
 	"math"
 	"runtime"
 	"sync"
-	"time"
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/socket"
@@ -19,45 +23,42 @@ import (
 // Config holds the settings of a connection.
 type Config struct {
 	ReadBufferSize int
-	GrowReadBuffer bool // for long bodies that are read quickly
 	MaxHeadBytes   int
 }
 
 // Conn is an HTTP/1 connection. It carries one exchange at a time.
 type Conn struct {
 	wire   *socket.Wire
-	info   *codec.Info
+	info   codec.Info
 	config *Config
 
 	// usesLeft is how many more requests the server's Keep-Alive header allows.
 	usesLeft int
 
-	mu   sync.Mutex // keeps Alive off the wire during an exchange
+	mu   sync.Mutex // keeps Alive, which never blocks, off the wire during an exchange
 	busy bool
 	err  error // why an idle connection is unusable
 }
 
 // NewConn returns a codec for wire.
 func NewConn(wire *socket.Wire, state *tls.ConnectionState, config *Config) *Conn {
-	info := &codec.Info{Protocol: "HTTP/1.1", TLS: state, NetConn: wire.Public()}
+	info := codec.Info{Protocol: "HTTP/1.1", TLS: state, NetConn: wire.Public()}
 	return &Conn{wire: wire, info: info, config: config, usesLeft: math.MaxInt}
 }
 
 // Info implements [codec.Conn].
-func (c *Conn) Info() *codec.Info { return c.info }
+func (c *Conn) Info() *codec.Info { return &c.info }
 
 // Open implements [codec.Conn].
-func (c *Conn) Open(_ context.Context, req *codec.Request) (codec.Stream, bool, error) {
-	c.mu.Lock()
-	c.busy = true
-	err := c.err
-	c.mu.Unlock()
-	if err != nil {
+func (c *Conn) Open(_ context.Context, req *codec.Request) (_ codec.Stream, uploading bool, err error) {
+	if err := c.setBusy(true); err != nil {
 		return nil, false, err
 	}
-	s, uploading := newStream(c, req)
+	s := newStream(c, req)
+	uploading = s.upload != nil
 	if !req.Pooled {
-		// A peer with no buffer may answer before it has read the request.
+		// On an unbuffered pipe, a server that answers before it reads would
+		// block our write unless a read is pending.
 		c.wire.Socket.Watch()
 		return s, uploading, nil
 	}
@@ -67,10 +68,18 @@ func (c *Conn) Open(_ context.Context, req *codec.Request) (codec.Stream, bool, 
 		runtime.Gosched()
 	}
 	c.wire.Socket.Settle()
-	if s.pooled = true; uploading {
+	if uploading { // an inline request checks as it is sent
 		err = c.wire.CheckQuiet()
 	}
 	return s, uploading, err
+}
+
+// setBusy returns the error of a connection that Alive has found dead.
+func (c *Conn) setBusy(busy bool) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.busy = busy
+	return c.err
 }
 
 // Alive implements [codec.Conn].
@@ -85,22 +94,3 @@ func (c *Conn) Alive() bool {
 
 // Close implements [codec.Conn].
 func (c *Conn) Close() { c.wire.Close() }
-
-// endsSoon reports whether a connection that owes no more bytes stops being quiet within 10 ms.
-func (c *Conn) endsSoon() bool {
-	for range 10 {
-		if c.wire.CheckQuiet() != nil {
-			return true
-		}
-		time.Sleep(time.Millisecond)
-	}
-	return false
-}
-
-// rest readies the connection for its next exchange.
-func (c *Conn) rest() {
-	c.wire.Socket.Watch()
-	c.mu.Lock()
-	c.busy = false
-	c.mu.Unlock()
-}

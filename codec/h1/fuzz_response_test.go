@@ -159,14 +159,9 @@ func differs(name, err, wire string) difference {
 
 // stricter lists what only sluice refuses.
 var stricter = []difference{
-	differs("a length beside chunking", "both Content-Length and Transfer-Encoding", `\ncontent-length:`),
-	differs("a transfer coding in HTTP/1.0, which net/http ignores", "HTTP/1.0 response|unsupported transfer encoding", `HTTP/(1\.0|0\.\d) .*\ntransfer-encoding:`),
-	differs("a space in the name of a framing header", "bad header line", `\n[contelghrasfdi-]* [contelghrasfdi -]*:`),
+	differs("chunking in HTTP/1.0, whose framing net/http takes for the body", "HTTP/1.0 response", `HTTP/(1\.0|0\.\d) .*\ntransfer-encoding:`),
+	differs("chunking under a name with a space, likewise", "space in the name", `\n[transfecodig-]* [transfecodig -]*:`),
 	differs("a status with a sign", "bad status line", `HTTP/\d\.\d +[+-]`),
-	differs("a control character in the reason", "bad status line", `HTTP/\d\.\d [^\n]*([\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r[^\n])`),
-	differs("a chunk size line at the limit, which net/http counts without its end", "chunk size line too long", strings.Repeat(`[^\n]{1000}`, 4)),
-	differs("more fields than the limit", "limit on their number", `(\n[^\n]+){1000}`),
-	differs("a control character in a chunk extension", "bad chunk size line", `;[^\n]*[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]`),
 }
 
 // laxer lists what only net/http refuses.
@@ -279,6 +274,8 @@ func compareParsers(t *testing.T, wire []byte, head bool) {
 
 	switch theirs := parseWithNetHTTP(req, wire); {
 	case ours.err != nil && theirs.err != nil:
+	case bytes.Contains(wire, []byte("HTTP/0.0")):
+		// net/http takes that for an unset version, and so for HTTP/1.1.
 	case ours.Header["Transfer-Encoding"] != nil && (head || ours.Code == http.StatusNotModified) && ours.Body == "":
 		// With no body to frame, sluice passes on a coding that net/http refuses or drops.
 	case ours.err != nil:

@@ -1,11 +1,9 @@
 package h1
 
 import (
-	"io"
 	"net/http"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
@@ -13,140 +11,110 @@ import (
 
 // A stream is one request and its response.
 type stream struct {
-	conn   *Conn
-	pooled bool // the request may go only if the connection proves quiet
+	conn      *Conn
+	method    string
+	pooled    bool // the connection may be stale, so it must prove quiet before the request goes
+	watcher   codec.SendWatcher
+	firstByte func() // the trace's hook, or nil
 
-	// The upload side. For a request that is not uploading, the response side
-	// owns it too and sends out at its first read.
-	out        *buffer.Buffer // the head and any payload, until they are sent
-	inline     bool           // out is the whole request, and is not yet sent
-	chunkedOut bool
-	watcher    codec.SendWatcher
-	wrote      atomic.Bool
-	writing    atomic.Bool // a piece of the body is being written
-	writeErr   atomic.Pointer[error]
+	// progress is a codec.Progress. It goes from Unsent to Unanswered to
+	// Reached, and back to Unsent only if the first write sends nothing.
+	progress atomic.Uint32
+
+	// The request side.
+	out      *buffer.Buffer // the head and any payload, until they are sent
+	upload   *upload        // nil if the request is inline
+	writeErr atomic.Pointer[error]
 
 	// The response side.
-	answered    atomic.Bool // a byte of the response has come
-	isHead      bool
-	isConnect   bool
-	tunnels     bool // a CONNECT whose body is the tunnel's outgoing half
-	framing     framing
-	outcome     outcome
-	in          *buffer.Buffer // unread bytes are in.B[start:]
-	start       int
-	remaining   int64 // body bytes due before the end or the next chunk
-	excess      int64 // chunk framing beyond its allowance
-	readErr     error // what the wire returned after the bytes in the buffer
-	recent      int   // body bytes read from the wire since recentSince
-	recentSince time.Time
-	trailer     http.Header
-	firstByte   func()
+	in        input
+	body      bodyState
+	remaining int64 // body bytes that are due before the state changes
+	excess    int64 // chunk framing beyond its allowance
+	trailer   http.Header
+	outcome   codec.Outcome
 }
 
 var streams = sync.Pool{New: func() any { return new(stream) }}
 
-// Send sends an inline request from inside the first read of its response.
-func (s *stream) Send() bool {
-	s.inline = false
-	defer s.requestSent()
-	// After a failed write the server may still have answered, unless it saw
-	// nothing of the request.
-	return s.writeHead(nil) == nil || s.wrote.Load()
+// An inline write must not block. Any peer reads alwaysInline bytes at once;
+// more has to fit in the socket's send buffer.
+const (
+	alwaysInline = 4 << 10
+	maxInline    = 64 << 10
+	usualHead    = 2 << 10
+)
+
+// newStream encodes req's head, and its payload if the request is inline.
+func newStream(c *Conn, req *codec.Request) *stream {
+	s := streams.Get().(*stream)
+	s.conn = c
+	s.method = req.Method
+	s.pooled = req.Pooled
+	s.watcher = req.Watcher
+	s.in = input{wire: c.wire, size: c.config.ReadBufferSize}
+	s.progress.Store(uint32(codec.Unsent))
+	if req.Trace != nil {
+		s.firstByte = req.Trace.GotFirstResponseByte
+	}
+
+	framing := framingOf(req)
+	// A server may take a body with no framing for the next request. One that
+	// refuses a CONNECT may do that whatever the framing.
+	if req.Close || framing == sendUnframed || req.HasBody && req.Method == http.MethodConnect {
+		s.retire(codec.ByServer)
+	}
+
+	room := usualHead
+	if 0 < req.Length && req.Length <= maxInline { // a longer body never shares the head's write
+		room += int(req.Length)
+	}
+	s.out = buffer.Get(room)
+	s.out.B = appendHead(s.out.B, req, framing)
+
+	whole := !req.HasBody || req.Payload != nil && framing == sendSized
+	size := len(s.out.B) + len(req.Payload)
+	if whole && (size <= alwaysInline || size <= maxInline && size <= c.wire.Socket.SendCapacity()) {
+		s.out.B = append(s.out.B, req.Payload...)
+	} else {
+		s.upload = newUpload(framing)
+	}
+	return s
 }
 
-// send sends an inline request and reads the first bytes of the response.
-func (s *stream) send(p []byte) (int, error) {
-	wire := s.conn.wire
-	if !s.pooled {
-		s.Send()
-		return wire.Read(p)
+// retire keeps the connection from carrying another exchange. The first reason stands.
+func (s *stream) retire(why codec.CloseReason) {
+	if s.outcome.Retire == "" {
+		s.outcome.Retire = why
 	}
-	if err := wire.SendIfQuiet(s); err != nil {
-		return 0, err
-	}
-	if !s.wrote.Load() {
-		return 0, *s.writeErr.Load()
-	}
-	return wire.Read(p)
-}
-
-// read reads at least one byte from the wire, or returns an error.
-func (s *stream) read(p []byte) (n int, err error) {
-	if s.inline {
-		n, s.readErr = s.send(p)
-	}
-	for tries := 0; n == 0 && s.readErr == nil; tries++ {
-		if tries == 100 {
-			return 0, io.ErrNoProgress
-		}
-		n, s.readErr = s.conn.wire.Read(p)
-	}
-	if n > 0 {
-		return n, nil
-	}
-	return 0, s.readErr
-}
-
-func (s *stream) buffered() []byte { return s.in.B[s.start:] }
-
-// fill adds bytes from the wire to the buffer, which it grows if it is full.
-func (s *stream) fill() error {
-	old, unread := s.in, s.buffered()
-	if len(unread) == cap(old.B) {
-		s.in = buffer.Get(2 * len(unread))
-		s.in.B = append(s.in.B, unread...)
-		old.Free()
-	} else if s.start > 0 {
-		old.B = append(old.B[:0], unread...)
-	}
-	s.start = 0
-	n, err := s.read(s.in.Room())
-	s.in.Extend(n)
-	return err
 }
 
 // Finish implements [codec.Stream].
 func (s *stream) Finish() codec.Outcome {
-	switch {
-	case s.outcome.Closing:
-		return codec.Outcome{Retire: codec.ByServer}
-	case s.outcome.Broken || s.writeErr.Load() != nil:
-		return codec.Outcome{Retire: codec.Broken}
+	if s.writeErr.Load() != nil || s.upload != nil && !s.upload.complete() {
+		s.retire(codec.Broken)
 	}
-	outcome := codec.Outcome{IdleLimit: s.outcome.IdleLimit}
-	s.conn.rest()
-	*s = stream{}
-	streams.Put(s)
+	outcome := s.outcome
+	if outcome.Retire == "" {
+		s.conn.wire.Socket.Watch()
+		s.conn.setBusy(false)
+		*s = stream{}
+		streams.Put(s)
+	}
 	return outcome
 }
 
-// AwaitClose implements [codec.Stream].
-func (s *stream) AwaitClose() {}
-
-// Uptake implements [codec.Stream].
-func (s *stream) Uptake() int64 { return s.conn.wire.Uptake() }
-
-type outcome struct {
-	Closing, Broken bool
-	IdleLimit       time.Duration
-}
-
 // Abort implements [codec.Stream].
-func (s *stream) Abort(error) { s.conn.wire.Abort() }
+func (s *stream) Abort(error) {
+	s.conn.wire.Abort()
+	if s.upload != nil {
+		s.upload.enter(uploadAborted)
+	}
+}
 
 // Progress implements [codec.Stream].
-func (s *stream) Progress() codec.Progress {
-	switch {
-	case s.answered.Load():
-		return codec.Reached
-	case s.wrote.Load():
-		return codec.Unanswered
-	}
-	return codec.Unsent
-}
+func (s *stream) Progress() codec.Progress { return codec.Progress(s.progress.Load()) }
 
-func (s *stream) failWrite(err error) {
-	s.writeErr.Store(&err)
-	s.conn.wire.WriteFailed(err)
+func (s *stream) moveProgress(from, to codec.Progress) {
+	s.progress.CompareAndSwap(uint32(from), uint32(to))
 }

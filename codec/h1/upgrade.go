@@ -13,7 +13,7 @@ import (
 // Upgrade ends the exchange after a 101 response and returns the connection,
 // which the caller now owns.
 func (s *stream) Upgrade() io.ReadWriteCloser {
-	early := bytes.NewReader(bytes.Clone(s.buffered()))
+	early := bytes.NewReader(bytes.Clone(s.in.unread()))
 	s.end()
 	return &upgraded{wire: s.conn.wire, in: io.MultiReader(early, s.conn.wire)}
 }

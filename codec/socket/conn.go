@@ -137,6 +137,9 @@ func (c *Conn) gather(p []byte, room int) {
 const maxWatchedWrite = 64 << 10
 
 func (c *Conn) write(p []byte) (sent int, err error) {
+	if c.closed.Load() { // Close itself may still be on its way, or have no effect
+		return 0, net.ErrClosed
+	}
 	if c.bare != nil {
 		return c.bare.write(p)
 	}

@@ -151,21 +151,21 @@ func (w *Wire) Close() error {
 	if w.closing.Swap(true) {
 		return nil
 	}
-	if _, isTLS := w.Public().(*tls.Conn); isTLS {
+	if own, ok := w.Socket.Conn.(*tls.Conn); ok {
+		defer time.AfterFunc(lingerTime, func() { own.NetConn().Close() }).Stop()
+	} else if w.Layered() {
 		defer time.AfterFunc(lingerTime, w.Abort).Stop()
 	}
 	return w.Conn.Close()
 }
 
 // Abort closes the wire without writing to it, which could block, and so
-// that a truncated upload does not end in a clean TLS shutdown. It also ends a
-// Close in progress.
+// that a truncated upload does not end in a clean TLS shutdown.
 func (w *Wire) Abort() {
 	w.closing.Store(true)
-	own, isTLS := w.Socket.Conn.(*tls.Conn)
-	if !isTLS {
-		w.Socket.Close()
-	} else if w.Socket.closeOnce(own.NetConn()) == net.ErrClosed {
-		own.NetConn().Close() // the caller's TLS may be stuck in its goodbye
+	layer := w.Socket.Conn
+	if own, ok := layer.(*tls.Conn); ok {
+		layer = own.NetConn()
 	}
+	w.Socket.closeOnce(layer)
 }

@@ -13,7 +13,6 @@ var deliberate = map[string]string{
 	":status with a sign":                        noSuchStatus,
 	"content-length fields that differ":          "the server contradicts itself, so a cut body could pass for a whole one",
 	"transfer-encoding":                          "the field is dropped: a proxy that copied it would misframe the body",
-	"Host with a space":                          "net/http sends an empty Host, so another site may answer",
 	"length with no body":                        "net/http sends an empty body in place of the declared one",
 	"RST_STREAM for the request, PROTOCOL_ERROR": "net/http sends the request again, though the server may have run it",
 }

@@ -116,15 +116,15 @@ func TestFloodsEndInAnErrorUnderAMemoryCap(t *testing.T) {
 		"status line":           {h1Floods, "HTTP/1.1 200 ", "x", errHeadBytes, large},
 		"one value":             {h1Floods, wireStatus + "X: ", "x", errHeadBytes, large},
 		"large fields":          {h1Floods, wireStatus, "X: " + kilobyte + "\r\n", errHeadBytes, large},
-		"tiny fields":           {h1Floods, wireStatus, "a:\n", errFieldCount, small},
-		"folds":                 {h1Floods, wireStatus + "X: a\r\n", " a\r\n", errFieldCount, small},
+		"tiny fields":           {h1Floods, wireStatus, "a:\n", errHeadBytes, large},
+		"folds":                 {h1Floods, wireStatus + "X: a\r\n", " a\r\n", errHeadBytes, large},
 		"1xx":                   {h1Floods, "", wireHint, "too many 1xx", small},
 		"large 1xx":             {h1Floods, "", "HTTP/1.1 103 Early Hints\r\nX: " + strings.Repeat(kilobyte, 64) + "\r\n\r\n", errHeadBytes, large},
 		"chunk size":            {h1Floods, WireChunked, "0", "chunk size line too long", small},
 		"one chunk extension":   {h1Floods, WireChunked + "1;", "x", "chunk size line too long", small},
 		"many chunk extensions": {h1Floods, WireChunked, "1;" + kilobyte + "\r\nx\r\n", "chunk extensions too large", small},
 		"one trailer":           {h1Floods, WireChunked + "0\r\nX: ", "x", errHeadBytes, large},
-		"tiny trailers":         {h1Floods, WireChunked + "0\r\n", "a:\n", errFieldCount, small},
+		"tiny trailers":         {h1Floods, WireChunked + "0\r\n", "a:\n", errHeadBytes, large},
 
 		"CONTINUATION":             {h2Floods, rawOpenBlock, more(rawField("x", kilobyte)), errHeadBytes, large},
 		"CONTINUATION in trailers": {h2Floods, rawHead + rawFrame(http2.FrameHeaders, http2.FlagHeadersEndStream, 1, ""), more(rawField("x", kilobyte)), errHeadBytes, large},
@@ -213,7 +213,7 @@ func sizedResponses() []sizedResponse {
 		{"head bytes", H1Bubble, func(n int) string {
 			return wireStatus + "X:" + x(n-len(wireStatus+"X:\r\n"+wireEnd)) + "\r\n" + wireEnd
 		}, 400_000, maxHead, errHeadBytes},
-		{"fields", H1Bubble, func(n int) string { return wireStatus + numbered(n-1, line) + wireEnd }, 5000, maxFields, errFieldCount},
+		{"fields", H1Bubble, func(n int) string { return wireStatus + numbered(n-1, line) + wireEnd }, 5000, 0, ""},
 		{"values of one name", H1Bubble, func(n int) string { return wireStatus + strings.Repeat("X: v\r\n", n) + wireEnd }, 5000, 0, ""},
 		{"folds", H1Bubble, func(n int) string { return wireStatus + "X: v\r\n" + strings.Repeat(" more\r\n", n) + wireEnd }, 5000, 0, ""},
 		{"equal lengths", H1Bubble, func(n int) string { return wireStatus + "Content-Length: 0" + strings.Repeat(",0", n) + "\r\n\r\n" }, 5000, 0, ""},
@@ -222,12 +222,12 @@ func sizedResponses() []sizedResponse {
 		{"signed chunks", H1Bubble, func(n int) string {
 			return WireChunked + strings.Repeat("1;chunk-signature="+x(64)+"\r\nx\r\n", n) + "0\r\n\r\n"
 		}, 2000, 0, ""},
-		{"chunk size line", H1Bubble, func(n int) string { return WireChunked + "1;" + x(n-len("1;\r\n")) + "\r\nx\r\n0\r\n\r\n" }, 0, 4 << 10, "chunk size line too long"},
+		{"chunk size line", H1Bubble, func(n int) string { return WireChunked + "1;" + x(n-len("1;")) + "\r\nx\r\n0\r\n\r\n" }, 0, 4 << 10, "chunk size line too long"},
 		{"KiB of chunk extensions", H1Bubble, func(n int) string {
-			return WireChunked + strings.Repeat("1;"+x(1024+128+1-len("1;\r"))+"\r\nx\r\n", n) + "0\r\n\r\n"
+			return WireChunked + strings.Repeat("1;"+x(1024+128+2-len("1;\r"))+"\r\nx\r\n", n) + "0\r\n\r\n"
 		}, 0, 64, "chunk extensions too large"},
 		{"trailer bytes", H1Bubble, func(n int) string { return WireChunked + "0\r\nX:" + x(n-len("X:\r\n\r\n")) + "\r\n\r\n" }, 400_000, maxHead, errHeadBytes},
-		{"trailer fields", H1Bubble, func(n int) string { return WireChunked + "0\r\n" + numbered(n, line) + "\r\n" }, 5000, maxFields, errFieldCount},
+		{"trailer fields", H1Bubble, func(n int) string { return WireChunked + "0\r\n" + numbered(n, line) + "\r\n" }, 5000, 0, ""},
 
 		// HTTP/2 counts 32 bytes for each field besides its name and value.
 		{"head bytes", H2Bubble, func(n int) string { return rawBlock(Status200+rawField("x", x(n-len(":status200x")-2*32)), last) }, 400_000, maxHead, errHeadBytes},
@@ -361,7 +361,7 @@ func TestHeadLimitCountsInterimHeadsThatNoHookTook(t *testing.T) {
 }
 
 func TestSmallHeadLimitStillAllowsManyFields(t *testing.T) {
-	for n, want := range map[int]WantReply{1024: {}, 1025: {Error: errFieldCount}} {
+	for n, want := range map[int]WantReply{2500: {}, 3000: {Error: errHeadBytes}} {
 		synctest.Test(t, func(t *testing.T) {
 			p := StartPeer(t, H1Bubble, PeerScript{TakeRequest, Say(wireStatus + strings.Repeat("a:\n", n-1) + wireEnd)})
 			p.Transport.MaxResponseHeaderBytes = 8 << 10

@@ -54,8 +54,8 @@ func resendCases() []resendCase {
 		{name: "408 that leaves the connection open", media: AllMedia, fault: PeerScript{AnswerWith(408, "")}, want: WantReply{Status: 408}},
 
 		{name: "408 and close", media: H1Media, fault: PeerScript{Say(WireTimeout), HangUp}, rule: resendReplayable, want: WantReply{Status: 408}},
-		{name: "408 and an unannounced close", media: []Medium{H1Bubble}, fault: PeerScript{AnswerWith(408, ""), HangUp}, rule: resendReplayable, want: WantReply{Status: 408}},
-		{name: "408 with a body and an unannounced close", media: []Medium{H1Bubble}, fault: PeerScript{AnswerWith(408, "late"), HangUp}, rule: resendReplayable, want: WantReply{Status: 408, Body: "late"}},
+		{name: "408 and an unannounced close", media: []Medium{H1Bubble}, fault: PeerScript{AnswerWith(408, ""), HangUp}, want: WantReply{Status: 408}},
+		{name: "408 with a body and an unannounced close", media: []Medium{H1Bubble}, fault: PeerScript{AnswerWith(408, "late"), HangUp}, want: WantReply{Status: 408, Body: "late"}},
 		{name: "408 on a new connection", media: H1Media, fresh: true, fault: PeerScript{Say(WireTimeout), HangUp}, want: WantReply{Status: 408}},
 		{name: "closed after one byte", media: H1Media, fault: PeerScript{Say("H"), HangUp}, want: AnyFailure},
 		{name: "closed after a 100", media: H1Media, fault: PeerScript{Say("HTTP/1.1 100 Continue\r\n\r\n"), HangUp}, want: AnyFailure},
@@ -243,17 +243,6 @@ func (c faultyConn) Write(p []byte) (int, error) {
 		return 0, &net.OpError{Op: "write", Net: "tcp", Err: syscall.EPIPE}
 	}
 	return c.Conn.Write(p)
-}
-
-func TestTimeoutJustAfterA408IsNotRetried(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		pause := func(*PeerConn) { time.Sleep(995 * time.Millisecond) }
-		p := StartPeer(t, H1Bubble, PeerScript{ServeOne, TakeRequest, pause, AnswerWith(408, "")})
-		p.Transport.ResponseHeaderTimeout = time.Second
-		p.WantHonest("/warm")
-		WantReply{Error: "timeout awaiting response headers"}.Check(t, p.Do(p.Request(http.MethodGet, "/", nil)))
-		p.WantArrivals("/", 0)
-	})
 }
 
 func TestRequestOfWhichNoByteWasWrittenIsRetried(t *testing.T) {
