@@ -37,6 +37,7 @@ func (tc frameCase) run(t *testing.T, reused bool) {
 
 func TestHTTP2ResponsesThatWork(t *testing.T) {
 	ok, body := WantReply{Body: "ok"}, SendData("ok")
+	noLength := WantReply{Body: "ok", Header: http.Header{"Content-Length": nil}}
 	inPieces := func(c *PeerConn) { c.WriteBlock(c.Encode(":status", "200", "x", "some value"), 1, false) }
 	for _, tc := range []frameCase{
 		{name: "head alone", frames: PeerScript{SendLast(":status", "200")}},
@@ -75,6 +76,20 @@ func TestHTTP2ResponsesThatWork(t *testing.T) {
 		{name: "unknown setting", frames: PeerScript{SendSettings(http2.Setting{ID: 0x7777, Val: 1}), SendOK(), body, EndStream}, want: ok},
 		{name: "PRIORITY on an idle stream", frames: PeerScript{SendFrame(http2.FramePriority, 0, 99, "\x00\x00\x00\x00\x10"), SendOK(), body, EndStream}, want: ok},
 		{name: "reserved bit in a stream ID", frames: PeerScript{SendFrame(http2.FrameHeaders, EndHeaders, 1<<31|1, Status200), body, EndStream}, want: ok},
+		{name: "differing lengths", frames: PeerScript{SendOK("content-length", "1", "content-length", "3"), body, EndStream}, want: noLength},
+		{name: "length that is no number", frames: PeerScript{SendOK("content-length", "-2"), body, EndStream}, want: noLength},
+		{name: "length announced as a trailer", frames: PeerScript{SendOK("trailer", "content-length"), body, EndStream}, want: ok},
+		{name: "connection-specific fields", frames: PeerScript{
+			SendLast(":status", "200", "connection", "close", "keep-alive", "5", "proxy-connection", "close", "transfer-encoding", "chunked", "upgrade", "h2"),
+		}, want: WantReply{Header: http.Header{"Connection": nil, "Keep-Alive": nil, "Proxy-Connection": nil, "Transfer-Encoding": nil, "Upgrade": nil}}},
+		{name: "DATA on 204", frames: PeerScript{SendHead(":status", "204"), body, EndStream}, want: WantReply{Status: 204}},
+		{name: "push enabled by the server", frames: PeerScript{SendSettings(http2.Setting{ID: http2.SettingEnablePush, Val: 1}), SendOK(), body, EndStream}, want: ok},
+		{name: "header list limit of zero", frames: PeerScript{SendSettings(http2.Setting{ID: http2.SettingMaxHeaderListSize}), SendOK(), body, EndStream}, want: ok},
+		{name: "frames on streams that were never opened", frames: PeerScript{
+			SendFrame(http2.FrameHeaders, EndHeaders, 99, Status200), SendFrame(http2.FrameHeaders, EndHeaders, 2, Status200),
+			SendFrame(http2.FrameRSTStream, 0, 99, "\x00\x00\x00\x08"), SendFrame(http2.FrameWindowUpdate, 0, 99, "\x00\x00\x00\x01"),
+			SendOK(), body, EndStream,
+		}, want: ok},
 		{name: "answer to no PING", frames: PeerScript{SendFrame(http2.FramePing, http2.FlagPingAck, 0, "12345678"), SendOK(), body, EndStream}, want: ok},
 	} {
 		tc.run(t, true)
@@ -92,8 +107,6 @@ func TestHTTP2StreamErrorsSpareTheConnection(t *testing.T) {
 		{name: "longer than its length", frames: PeerScript{SendOK("content-length", "1"), body, EndStream}, want: length},
 		{name: "longer by a later frame", frames: PeerScript{SendOK("content-length", "2"), body, PingPong, body, EndStream}, want: length},
 		{name: "longer than a zero length", frames: PeerScript{SendOK("content-length", "0"), body, EndStream}, want: length},
-		{name: "differing lengths", frames: PeerScript{SendOK("content-length", "2", "content-length", "3"), body, EndStream}, want: length},
-		{name: "length that is no number", frames: PeerScript{SendOK("content-length", "-2"), body, EndStream}, want: length},
 		{name: "reset in the body", frames: PeerScript{SendOK(), body, SendReset(http2.ErrCodeInternal)}, want: WantReply{Error: "INTERNAL_ERROR; received from peer$"}},
 		{name: "NO_ERROR reset in the body", frames: PeerScript{SendOK(), body, SendReset(http2.ErrCodeNo)}, want: AnyFailure},
 		{name: "NO_ERROR reset short of a length", frames: PeerScript{SendOK("content-length", "3"), body, SendReset(http2.ErrCodeNo)}, want: AnyFailure},
@@ -131,10 +144,6 @@ func TestHTTP2ConnectionErrors(t *testing.T) {
 	}{
 		"DATA on stream 0":                {PeerScript{SendFrame(http2.FrameData, 0, 0, "x")}, protocol},
 		"DATA on an idle stream":          {PeerScript{SendFrame(http2.FrameData, 0, 99, "x")}, protocol},
-		"HEADERS on an idle stream":       {PeerScript{SendFrame(http2.FrameHeaders, EndHeaders, 99, Status200)}, protocol},
-		"HEADERS on an even stream":       {PeerScript{SendFrame(http2.FrameHeaders, EndHeaders, 2, Status200)}, protocol},
-		"RST_STREAM on an idle stream":    {PeerScript{SendFrame(http2.FrameRSTStream, 0, 99, "\x00\x00\x00\x08")}, protocol},
-		"WINDOW_UPDATE on an idle stream": {PeerScript{SendFrame(http2.FrameWindowUpdate, 0, 99, "\x00\x00\x00\x01")}, protocol},
 		"PUSH_PROMISE":                    {PeerScript{SendFrame(http2.FramePushPromise, EndHeaders, ThisStream, "\x00\x00\x00\x02\x82")}, protocol},
 		"CONTINUATION of nothing":         {PeerScript{SendFrame(http2.FrameContinuation, EndHeaders, ThisStream, Status200)}, protocol},
 		"CONTINUATION on another stream":  {PeerScript{unfinished, SendFrame(http2.FrameContinuation, EndHeaders, 3, "")}, protocol},
@@ -146,7 +155,6 @@ func TestHTTP2ConnectionErrors(t *testing.T) {
 		"short PING":                      {PeerScript{SendFrame(http2.FramePing, 0, 0, "1234")}, size},
 		"short RST_STREAM":                {PeerScript{SendFrame(http2.FrameRSTStream, 0, ThisStream, "\x00")}, size},
 		"short SETTINGS":                  {PeerScript{SendFrame(http2.FrameSettings, 0, 0, "\x00")}, size},
-		"push enabled by the server":      {PeerScript{SendSettings(http2.Setting{ID: http2.SettingEnablePush, Val: 1})}, protocol},
 		"frame size below the least":      {PeerScript{SendSettings(http2.Setting{ID: http2.SettingMaxFrameSize, Val: 0})}, protocol},
 		"frame size above the most":       {PeerScript{SendSettings(http2.Setting{ID: http2.SettingMaxFrameSize, Val: 1 << 24})}, protocol},
 		"initial window over 31 bits":     {PeerScript{SendSettings(StreamWindow(1 << 31))}, flow},

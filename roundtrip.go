@@ -77,8 +77,8 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 			report.Final = true
 		}
 		retry := spent.decide(report, replayable)
-		if errors.Is(report.Err, codec.ErrHTTP1Required) && !t.settings.fallBackToHTTP1(req.URL, target) {
-			retry.again = false
+		if errors.Is(report.Err, codec.ErrHTTP1Required) {
+			t.settings.fallBackToHTTP1(req.URL, target)
 		}
 		if !retry.again || !call.PrepareResend() {
 			if report.Err != nil {

@@ -10,7 +10,6 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
@@ -197,15 +196,14 @@ func (s *settings) targetFor(u, proxy *url.URL, http1Only bool) (route.Target, e
 }
 
 // fallBackToHTTP1 changes target, and those of later requests to its host, to
-// use HTTP/1. It reports whether Protocols allows that.
-func (s *settings) fallBackToHTTP1(u *url.URL, target *route.Target) bool {
+// use HTTP/1, if Protocols allows that.
+func (s *settings) fallBackToHTTP1(u *url.URL, target *route.Target) {
 	next, err := s.dialer.Target(u, target.ProxyURL, true)
 	if !s.dialer.Protocols.HTTP1() || err != nil {
-		return false
+		return
 	}
 	s.http1Hosts.Put(target.Address, struct{}{})
 	*target = next
-	return true
 }
 
 // complete adds to a request what the transport and its proxy need.
@@ -235,7 +233,6 @@ func (t *Transport) http1Config() h1.Config {
 
 func (t *Transport) http2Config() h2.Config {
 	h2Config := t.http2()
-	var leftRefuser atomic.Int64
 	return h2.Config{
 		MaxHeadBytes:     t.maxHeadBytes(),
 		DecoderTableSize: withinOr(h2Config.MaxDecoderHeaderTableSize, 1, 4<<20, defaultHeaderTable),
@@ -247,9 +244,5 @@ func (t *Transport) http2Config() h2.Config {
 		PingTimeout:      positiveOr(h2Config.PingTimeout, defaultPingTimeout),
 		WriteByteTimeout: h2Config.WriteByteTimeout,
 		CountError:       h2Config.CountError,
-		MayLeaveRefuser: func() bool {
-			now, last := time.Now().UnixNano(), leftRefuser.Load()
-			return time.Duration(now-last).Abs() >= 40*time.Millisecond && leftRefuser.CompareAndSwap(last, now)
-		},
 	}
 }

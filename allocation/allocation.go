@@ -274,6 +274,10 @@ func (a *StreamAllocation) failedInFlight(err error, report Report) Report {
 	// Whoever failed the allocation may not have got this far, and Progress is exact only afterwards.
 	a.stream.Abort(report.Err)
 	report.Progress = a.stream.Progress()
+	if a.upload != nil && a.upload.bodyFailed.Load() {
+		// Callers compare their body's error with ==, so it must not be marked as unsent.
+		report.Progress = codec.Reached
+	}
 	return report
 }
 

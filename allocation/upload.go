@@ -21,15 +21,16 @@ const (
 // An upload writes a request body on a goroutine of its own, since the
 // response may come first.
 type upload struct {
-	a       *StreamAllocation
-	source  *source // nil for the call's payload
-	length  int64
-	trailer http.Header
-	verdict chan bool     // whether to send the body; nil if it need not wait
-	over    chan struct{} // closed at that stage
-	done    chan struct{} // closed once the caller's Close and hook have returned too
-	sent    atomic.Int64  // bytes of the body
-	idle    *stallTimer   // nil without BodyIdleTimeout
+	a          *StreamAllocation
+	source     *source // nil for the call's payload
+	length     int64
+	trailer    http.Header
+	verdict    chan bool     // whether to send the body; nil if it need not wait
+	over       chan struct{} // closed at that stage
+	done       chan struct{} // closed once the caller's Close and hook have returned too
+	sent       atomic.Int64  // bytes of the body
+	bodyFailed atomic.Bool   // the request body is why the allocation failed
+	idle       *stallTimer   // nil without BodyIdleTimeout
 
 	heldHead, heldLast heldWrite
 
@@ -106,6 +107,7 @@ func (u *upload) run() {
 	case demand == unwanted && a.info.Multiplexed:
 		// A reset would cut off the response that says why the server refused the upload.
 	default:
+		u.bodyFailed.Store(true)
 		a.fail(err, requestFailed) // or the server would wait for the rest
 	}
 	u.advance(over)

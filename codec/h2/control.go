@@ -1,7 +1,8 @@
 package h2
 
 import (
-	"errors"
+	"cmp"
+	"fmt"
 	"math"
 
 	"golang.org/x/net/http2"
@@ -9,151 +10,183 @@ import (
 	"github.com/sluice/sluice/codec"
 )
 
-// maxRefusals in a row make a connection not worth another stream.
-const maxRefusals = 2
+const (
+	// maxRefusals in a row make a connection not worth another stream.
+	maxRefusals = 2
+	// maxReplies bounds the memory that answers take while the server reads none of them.
+	maxReplies = 50_000
+	// maxDebugData is how much of a GOAWAY's text goes into errors.
+	maxDebugData = 256
+)
 
-var errWindowOverflow = errors.New("flow-control window over 2^31-1")
+// peerSettings is what the server's SETTINGS frames have said.
+type peerSettings struct {
+	received, acknowledged int64 // frames
 
-func (r *reader) onSettings(f *http2.SettingsFrame) error {
+	streamLimit int
+	frameSize   int
+	headLimit   int64    // zero means none
+	window      int64    // the send window that streams start with
+	tableSizes  []uint32 // of the frames not yet acknowledged: the least and the last
+}
+
+// onControl handles a frame that is no part of a response.
+func (r *reader) onControl(frame http2.Frame) error {
 	c := r.conn
-	streamLimit := -1 // unchanged
-	if !r.gotSettings {
-		r.gotSettings, streamLimit = true, MaxStreams
-		c.health.settings.Stop()
-	}
-	err := r.onControl(func() error {
-		if f.IsAck() {
-			if !r.gotAck {
-				r.gotAck, c.health.rtt, r.decoder.allowedSize = true, c.clock(), c.config.DecoderTableSize
-			}
-			return nil
+	switch f := frame.(type) {
+	case *http2.RSTStreamFrame:
+		c.countError("recv_rststream_" + f.ErrCode.String())
+	case *http2.GoAwayFrame:
+		if f.ErrCode != http2.ErrCodeNo {
+			c.countError("recv_goaway_" + f.ErrCode.String())
 		}
-		// Only the last window size takes effect, so that a frame full of
-		// them does not cost a walk of the streams for each.
-		window := c.peerWindow
-		err := f.ForeachSetting(func(s http2.Setting) error {
-			if err := s.Valid(); err != nil {
-				return err
-			}
-			switch s.ID {
-			case http2.SettingEnablePush:
-				if s.Val != 0 {
-					return protocolError("server set ENABLE_PUSH")
-				}
-			case http2.SettingMaxConcurrentStreams:
-				streamLimit = int(min(s.Val, MaxStreams))
-				c.peerStreamLimit = streamLimit
-			case http2.SettingMaxFrameSize:
-				c.peerFrameSize = int(min(s.Val, maxChunkSize))
-			case http2.SettingMaxHeaderListSize:
-				c.peerHeadLimit = s.Val
-			case http2.SettingHeaderTableSize:
-				c.encoder.setPeerTableSize(s.Val)
-			case http2.SettingInitialWindowSize:
-				window = int64(s.Val)
-			}
-			return nil
-		})
-		if err != nil {
+	}
+
+	c.mu.Lock()
+	defer c.unlock()
+	switch f := frame.(type) {
+	case *http2.SettingsFrame:
+		if !f.IsAck() {
+			return c.onSettingsLocked(f)
+		}
+		r.decoder.allowedSize = c.config.DecoderTableSize
+		c.health.gotSettingsAck(c.clock())
+	case *http2.PingFrame:
+		if !f.IsAck() {
+			c.framer.WritePing(true, f.Data)
+			return c.countReplyLocked()
+		}
+		c.health.gotPingAck()
+	case *http2.WindowUpdateFrame:
+		return c.onWindowUpdateLocked(f)
+	case *http2.RSTStreamFrame:
+		c.onResetLocked(f)
+	case *http2.GoAwayFrame:
+		c.onGoAwayLocked(f)
+	case *http2.PushPromiseFrame:
+		return protocolError("PUSH_PROMISE, though push is disabled")
+	}
+	return nil
+}
+
+func (c *Conn) countReplyLocked() error {
+	c.replies++
+	if c.replies > maxReplies {
+		why := fmt.Errorf("server sent too many PING and SETTINGS frames without reading the replies (over %d)", maxReplies)
+		return connError{http2.ErrCodeEnhanceYourCalm, why}
+	}
+	return nil
+}
+
+func (c *Conn) onSettingsLocked(f *http2.SettingsFrame) error {
+	peer := &c.peer
+	oldWindow := peer.window
+	for i := range f.NumSettings() {
+		setting := f.Setting(i)
+		if err := setting.Valid(); err != nil {
 			return err
 		}
-		c.framer.WriteSettingsAck()
-		c.queuedReplies++
-		return c.setPeerWindowLocked(window)
-	})
-	if err == nil && streamLimit >= 0 {
-		c.owner.SetStreamLimit(streamLimit, 0)
-	}
-	return err
-}
-
-func (c *Conn) setPeerWindowLocked(window int64) error {
-	if window == c.peerWindow {
-		return nil
-	}
-	for _, s := range c.streams {
-		if s.sendWindow += window - c.peerWindow; s.sendWindow > math.MaxInt32 {
-			return connError{http2.ErrCodeFlowControl, errWindowOverflow}
+		switch setting.ID {
+		case http2.SettingMaxConcurrentStreams:
+			peer.streamLimit = int(min(setting.Val, maxStreams))
+		case http2.SettingMaxFrameSize:
+			peer.frameSize = int(setting.Val)
+		case http2.SettingMaxHeaderListSize:
+			peer.headLimit = int64(setting.Val)
+		case http2.SettingInitialWindowSize:
+			peer.window = int64(setting.Val)
+		case http2.SettingHeaderTableSize:
+			least := setting.Val
+			if len(peer.tableSizes) > 0 {
+				least = min(least, peer.tableSizes[0])
+			}
+			peer.tableSizes = []uint32{least, setting.Val}
 		}
 	}
-	c.peerWindow = window
-	c.canUpload.Broadcast()
-	return nil
+	peer.received++
+	if peer.window > oldWindow {
+		for _, s := range c.streams {
+			if s.sendWindowLocked() > math.MaxInt32 {
+				return connError{http2.ErrCodeFlowControl, errWindowOverflow}
+			}
+			s.scheduleLocked()
+		}
+	}
+	return c.countReplyLocked()
 }
 
-func (c *Conn) onWindowUpdate(f *http2.WindowUpdateFrame) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.updatesOwed > 0 {
-		c.updatesOwed--
-	} else if err := c.countIdleFrameLocked(); err != nil {
-		return err
-	}
-	c.canUpload.Broadcast()
+func (c *Conn) onWindowUpdateLocked(f *http2.WindowUpdateFrame) error {
 	if f.StreamID == 0 {
-		if c.sendWindow += int64(f.Increment); c.sendWindow > math.MaxInt32 {
+		c.outflow.window += int64(f.Increment)
+		if c.outflow.window > math.MaxInt32 {
 			return connError{http2.ErrCodeFlowControl, errWindowOverflow}
 		}
 		return nil
 	}
-	s, err := c.streamLocked(f.StreamID)
-	if s != nil {
-		if s.sendWindow += int64(f.Increment); s.sendWindow > math.MaxInt32 {
-			s.rejectLocked(http2.ErrCodeFlowControl, errWindowOverflow)
-		}
+	s := c.streams[f.StreamID]
+	if s == nil {
+		return nil
 	}
-	return err
-}
-
-func (c *Conn) onPingLocked(f *http2.PingFrame) error {
-	if !f.IsAck() {
-		c.framer.WritePing(true, f.Data)
-		c.queuedReplies++
+	s.outflow.granted += int64(f.Increment)
+	if s.sendWindowLocked() > math.MaxInt32 {
+		s.rejectLocked(http2.ErrCodeFlowControl, errWindowOverflow)
 	}
+	s.scheduleLocked()
 	return nil
 }
 
-func (c *Conn) onResetLocked(f *http2.RSTStreamFrame) error {
-	s, err := c.streamLocked(f.StreamID)
+func (c *Conn) onResetLocked(f *http2.RSTStreamFrame) {
+	s := c.streams[f.StreamID]
 	if s == nil {
-		return err
+		return
 	}
-	// A refusal proves nothing once the server has begun to answer.
-	if f.ErrCode == http2.ErrCodeRefusedStream && s.progress != codec.Reached {
+	switch {
+	case s.progress == codec.Reached:
+		// A refusal proves nothing once the server has begun to answer.
+	case f.ErrCode == http2.ErrCodeHTTP11Required:
 		s.progress = codec.Refused
-		if c.refusals++; c.refusals >= maxRefusals && (c.config.MayLeaveRefuser == nil || c.config.MayLeaveRefuser()) {
-			c.stopLocked(codec.ByServer)
+	case f.ErrCode == http2.ErrCodeRefusedStream && c.active > c.peer.streamLimit:
+		// It was sent before the limit was known. The owner keeps to it from now on.
+		s.progress = codec.Refused
+	case f.ErrCode == http2.ErrCodeRefusedStream:
+		s.progress = codec.Busy
+		c.refusals++
+		if c.refusals >= maxRefusals {
+			c.drainLocked(codec.ByServer)
 		}
-	} else {
+	default:
 		s.progress = codec.Reached
 	}
-	s.closeLocked(http2.StreamError{StreamID: s.id, Code: f.ErrCode, Cause: codec.ErrFromPeer})
-	c.flood = floodMeter{}
-	return nil
+	s.closeLocked(withCode(http2.StreamError{StreamID: s.id, Code: f.ErrCode, Cause: codec.ErrFromPeer}, f.ErrCode))
 }
 
-func (c *Conn) onGoAwayLocked(f *http2.GoAwayFrame) error {
+func (c *Conn) onGoAwayLocked(f *http2.GoAwayFrame) {
 	debug := f.DebugData()
-	c.goAway = &goAway{lastID: f.LastStreamID, code: f.ErrCode, debug: string(debug[:min(len(debug), 256)])}
-	c.stopLocked(codec.ByServer)
-	refusal := c.goAway.refusal()
-	for id, s := range c.streams {
-		if id <= f.LastStreamID {
-			continue
+	news := &goAway{lastID: f.LastStreamID, code: f.ErrCode, debug: string(debug[:min(len(debug), maxDebugData)])}
+	if earlier := c.goAway; earlier != nil {
+		// A later frame may lower the last ID, but the first complaint is the cause.
+		news.code = cmp.Or(earlier.code, news.code)
+		news.debug = cmp.Or(earlier.debug, news.debug)
+	}
+	c.goAway = news
+	c.drainLocked(codec.ByServer)
+	refusal := news.refusal()
+	c.eachStreamLocked(func(s *stream) {
+		if s.state != idle && s.id <= news.lastID {
+			return
 		}
 		if s.progress != codec.Reached {
 			s.progress = refusal.Progress
 		}
 		s.closeLocked(refusal.Err)
-	}
-	return nil
+	})
 }
 
-// onStreamFaultLocked handles a malformed frame that concerns one stream.
-func (c *Conn) onStreamFaultLocked(fault http2.StreamError) error {
-	s, err := c.streamLocked(fault.StreamID)
-	if s != nil {
-		s.rejectLocked(fault.Code, errors.New("malformed frame"))
+// onStreamFault handles a malformed frame that concerns one stream.
+func (c *Conn) onStreamFault(fault http2.StreamError) {
+	c.mu.Lock()
+	defer c.unlock()
+	if s := c.streams[fault.StreamID]; s != nil {
+		s.rejectLocked(fault.Code, errMalformedFrame)
 	}
-	return err
 }

@@ -17,15 +17,18 @@ import (
 
 // The bits that start a field's representation (RFC 7541, section 6).
 const (
-	indexedBit    = 0x80
-	insertBit     = 0x40
-	resizeBit     = 0x20
-	neverIndexBit = 0x10
-	huffmanBit    = 0x80 // starts a string
+	indexedBit = 0x80
+	insertBit  = 0x40
+	resizeBit  = 0x20
+	huffmanBit = 0x80 // starts a string
 )
 
-// maxCachedLiteral is the longest literal that is remembered.
-const maxCachedLiteral = 256
+const (
+	// maxCachedLiteral is the longest literal that is remembered.
+	maxCachedLiteral = 256
+	// maxKeptScratch is the most space that is kept for decoding the next one.
+	maxKeptScratch = 64 << 10
+)
 
 // A token is a decoded name or value, already in the form that http.Header wants.
 type token struct {
@@ -64,8 +67,7 @@ var staticTable = sync.OnceValue(func() (table []field) {
 })
 
 // A decoder decodes header blocks. hpack's own spends most of its time on
-// look-up maps that only an encoder needs, and on literals that servers repeat
-// in every response. This one keeps a plain ring and remembers literals.
+// look-up maps that only an encoder needs. This one keeps a plain ring.
 type decoder struct {
 	static []field
 
@@ -74,56 +76,51 @@ type decoder struct {
 	size         int
 	maxSize      int
 	allowedSize  int
-
-	seed    maphash.Seed
-	names   [32]literal
-	values  [64]literal
-	scratch bytes.Buffer
-}
-
-type literal struct {
-	encoded string // with its length prefix
-	token
 }
 
 func newDecoder(tableSize int) *decoder {
-	return &decoder{static: staticTable(), maxSize: initialTableSize, allowedSize: max(tableSize, initialTableSize), seed: maphash.MakeSeed()}
+	return &decoder{static: staticTable(), maxSize: initialTableSize, allowedSize: max(tableSize, initialTableSize)}
 }
 
 var (
 	errTruncatedBlock = errors.New("truncated header block")
 	errBadIndex       = errors.New("header index out of range")
-	errBadResize      = errors.New("header table size update is too large or out of place")
+	errBadResize      = errors.New("header table size update is too large")
 )
 
 // decode appends a block's fields, up to a total of maxFields, and returns
 // their size. It always reads to the end, to keep the table in step.
-func (d *decoder) decode(fields []field, block []byte, maxFields int) (_ []field, size int64, err error) {
+func (d *decoder) decode(fields []field, block []byte, maxFields int, cache *literals) (_ []field, size int64, err error) {
 	for len(block) > 0 {
 		var f field
-		var index int
-		switch first := block[0]; {
+		first := block[0]
+		switch {
 		case first&indexedBit != 0:
-			if index, block, err = readInt(block, 7); err == nil {
+			var index int
+			index, block, err = readInt(block, 7)
+			if err == nil {
 				f, err = d.at(index)
 			}
 		case first&insertBit != 0:
-			if f, block, err = d.readLiteral(block, 6); err == nil {
+			f, block, err = d.readLiteral(block, 6, cache)
+			if err == nil {
 				d.insert(f)
 			}
 		case first&resizeBit != 0:
-			if d.maxSize, block, err = readInt(block, 5); err != nil || size > 0 || d.maxSize > d.allowedSize {
+			d.maxSize, block, err = readInt(block, 5)
+			if err != nil || d.maxSize > d.allowedSize {
 				return nil, 0, errBadResize
 			}
 			d.evict(0)
 			continue
 		default:
-			f, block, err = d.readLiteral(block, 4)
+			f, block, err = d.readLiteral(block, 4, cache)
 		}
 		if err != nil {
 			return nil, 0, err
 		}
-		if size += int64(f.size()); len(fields) < maxFields {
+		size += int64(f.size())
+		if len(fields) < maxFields {
 			fields = append(fields, f)
 		}
 	}
@@ -147,62 +144,31 @@ func readInt(b []byte, bits uint) (int, []byte, error) {
 }
 
 func (d *decoder) at(index int) (field, error) {
-	switch age := index - len(d.static) - 1; {
+	age := index - len(d.static) - 1
+	switch {
 	case index == 0 || age >= d.used:
 		return field{}, errBadIndex
 	case age < 0:
 		return d.static[index-1], nil
-	default:
-		return *d.entry(age), nil
 	}
+	return *d.entry(age), nil
 }
 
 func (d *decoder) entry(age int) *field { return &d.ring[(d.newest-age)&(len(d.ring)-1)] }
 
-func (d *decoder) readLiteral(b []byte, bits uint) (f field, rest []byte, err error) {
+func (d *decoder) readLiteral(b []byte, bits uint, cache *literals) (f field, rest []byte, err error) {
 	index, b, err := readInt(b, bits)
-	if err == nil && index > 0 {
+	switch {
+	case err != nil:
+	case index > 0:
 		f, err = d.at(index)
-	} else if err == nil {
-		f.name, b, err = d.readToken(b, d.names[:], nameToken)
+	default:
+		f.name, b, err = cache.read(b, cache.names[:], nameToken)
 	}
 	if err == nil {
-		f.value, b, err = d.readToken(b, d.values[:], valueToken)
+		f.value, b, err = cache.read(b, cache.values[:], valueToken)
 	}
 	return f, b, err
-}
-
-func (d *decoder) readToken(b []byte, cache []literal, convert func(string) token) (token, []byte, error) {
-	length, rest, err := readInt(b, 7)
-	if err != nil || length > len(rest) {
-		return token{}, nil, errTruncatedBlock
-	}
-	text, rest := rest[:length], rest[length:]
-	encoded := b[:len(b)-len(rest)]
-	slot := &cache[maphash.Bytes(d.seed, encoded)&uint64(len(cache)-1)]
-	if slot.encoded == string(encoded) {
-		return slot.token, rest, nil
-	}
-
-	// One string holds the cache's key, if any, and the text.
-	keep := length <= maxCachedLiteral
-	if d.scratch.Reset(); keep {
-		d.scratch.Write(encoded)
-	}
-	keySize := d.scratch.Len()
-	if b[0]&huffmanBit == 0 {
-		d.scratch.Write(text)
-	} else if _, err := hpack.HuffmanDecode(&d.scratch, text); err != nil {
-		return token{}, nil, err
-	}
-	both := d.scratch.String()
-	t := convert(both[keySize:])
-	if keep {
-		*slot = literal{both[:keySize], t}
-	} else if d.scratch.Cap() > maxKeptBlock {
-		d.scratch = bytes.Buffer{}
-	}
-	return t, rest, nil
 }
 
 // evict drops the oldest entries until there is room for size more bytes.
@@ -214,7 +180,8 @@ func (d *decoder) evict(size int) {
 }
 
 func (d *decoder) insert(f field) {
-	if d.evict(f.size()); f.size() > d.maxSize {
+	d.evict(f.size())
+	if f.size() > d.maxSize {
 		return
 	}
 	if d.used == len(d.ring) {
@@ -222,10 +189,61 @@ func (d *decoder) insert(f field) {
 		for age := range d.used {
 			larger[d.used-1-age] = *d.entry(age)
 		}
-		d.ring, d.newest = larger, d.used-1
+		d.ring = larger
+		d.newest = d.used - 1
 	}
 	d.newest = (d.newest + 1) & (len(d.ring) - 1)
 	d.ring[d.newest] = f
 	d.used++
 	d.size += f.size()
+}
+
+// literals remembers decoded strings, since servers such as nginx spell out the
+// same ones in every response. Decoding a string needs no state, so one cache
+// can serve any connection.
+type literals struct {
+	names   [128]literal
+	values  [256]literal
+	scratch bytes.Buffer
+}
+
+type literal struct {
+	encoded string // with its length prefix
+	token
+}
+
+// read decodes the string that b starts with, and returns the rest of b.
+func (l *literals) read(b []byte, slots []literal, convert func(string) token) (token, []byte, error) {
+	length, rest, err := readInt(b, 7)
+	if err != nil || length > len(rest) {
+		return token{}, nil, errTruncatedBlock
+	}
+	text := rest[:length]
+	rest = rest[length:]
+	encoded := b[:len(b)-len(rest)]
+	slot := &slots[maphash.Bytes(hashSeed, encoded)&uint64(len(slots)-1)]
+	if slot.encoded == string(encoded) {
+		return slot.token, rest, nil
+	}
+
+	// One string holds the cache's key, if any, and the text.
+	keep := length <= maxCachedLiteral
+	l.scratch.Reset()
+	if keep {
+		l.scratch.Write(encoded)
+	}
+	keySize := l.scratch.Len()
+	if b[0]&huffmanBit == 0 {
+		l.scratch.Write(text)
+	} else if _, err := hpack.HuffmanDecode(&l.scratch, text); err != nil {
+		return token{}, nil, err
+	}
+	both := l.scratch.String()
+	t := convert(both[keySize:])
+	if keep {
+		*slot = literal{both[:keySize], t}
+	} else if l.scratch.Cap() > maxKeptScratch {
+		l.scratch = bytes.Buffer{}
+	}
+	return t, rest, nil
 }

@@ -1,49 +1,46 @@
 package h2
 
 import (
+	"encoding/binary"
 	"hash/maphash"
 	"strings"
 
 	"golang.org/x/net/http2/hpack"
 )
 
-// maxKeptBlock is the largest scratch space that a connection keeps between blocks.
-const maxKeptBlock = 64 << 10
+const (
+	// maxPlainString is the longest string that is sent without Huffman coding,
+	// which would cost both ends more than the few bytes that it saves.
+	maxPlainString = 126
+	// maxRemembered is how many of a block's fields are compared with the last block's.
+	maxRemembered = 64
+)
+
+var hashSeed = maphash.MakeSeed()
 
 // An encoder is hpack's, behind a cache. A field enters the dynamic table only
-// when it is seen again, so paths and request IDs do not churn the table.
-// The table then soon stops changing, and each index can be remembered.
+// when it is seen again, so paths and request IDs do not churn the table. The
+// table then soon stops changing, and each field's index can be remembered.
 type encoder struct {
-	hpack     *hpack.Encoder
-	tableSize int
-	block     []byte
-	resized   bool   // the next block must start with a table size update
-	epoch     uint32 // counts changes to the table
-	seed      maphash.Seed
-	seen      [128]sighting
-	names     [16]literalName
+	hpack   *hpack.Encoder
+	block   []byte
+	resized bool   // the next block must start with a table size update
+	version uint32 // of the table; it starts at 1
+
+	seen       [128]uint16  // hashes of recent fields
+	remembered []remembered // by position in the block, as most requests are like the last
 }
 
-// maxPlainValue is the longest value whose length takes one byte.
-const maxPlainValue = 126
-
-// A literalName is the start of a literal field, which holds while its epoch does.
-type literalName struct {
-	name    string
-	epoch   uint32
-	encoded []byte
-}
-
-type sighting struct {
+// remembered is a field's index, which holds while the table keeps its version.
+type remembered struct {
 	pair
-	epoch  uint32
-	index  [3]byte // the field's encoding, if length > 0 and epoch is current
-	length uint8
-	credit uint8 // how many other fields it takes to push this one out
+	version uint32
+	index   [3]byte
+	length  uint8
 }
 
 func newEncoder(maxTableSize int) *encoder {
-	e := &encoder{seed: maphash.MakeSeed(), tableSize: maxTableSize, resized: true}
+	e := &encoder{resized: true, version: 1}
 	e.hpack = hpack.NewEncoder(e)
 	e.hpack.SetMaxDynamicTableSizeLimit(uint32(maxTableSize))
 	return e
@@ -59,72 +56,93 @@ func (e *encoder) Write(p []byte) (int, error) {
 func (e *encoder) setPeerTableSize(size uint32) {
 	e.hpack.SetMaxDynamicTableSize(size)
 	e.resized = true
-	e.epoch++
 }
 
-// encode returns a header block, which is valid until the next call.
-func (e *encoder) encode(fields []pair) []byte {
-	if e.block = e.block[:0]; cap(e.block) > maxKeptBlock {
-		e.block = nil
+// encode appends a header block, which must have a field, to block.
+func (e *encoder) encode(block []byte, fields []pair) []byte {
+	e.block = block
+	if missing := min(len(fields), maxRemembered) - len(e.remembered); missing > 0 {
+		e.remembered = append(e.remembered, make([]remembered, missing)...)
 	}
-	for _, f := range fields {
-		e.add(f)
+	for i, f := range fields {
+		last := &e.remembered[i%maxRemembered]
+		switch {
+		case e.resized:
+			// hpack puts the size update before this field, so its output is not the field's alone.
+			e.addWithHpack(f)
+			e.resized = false
+			e.version++
+		case last.version == e.version && last.pair == f:
+			e.block = append(e.block, last.index[:last.length]...)
+		case e.seenBefore(f):
+			e.addIndexed(f, last)
+		default:
+			e.addLiteral(f)
+		}
 	}
-	return e.block
+	block = e.block
+	e.block = nil
+	return block
 }
 
-func (e *encoder) add(f pair) {
-	if e.resized {
-		// hpack puts the size update before this field, so its output is not the field's alone.
-		e.resized = false
-		e.hpack.WriteField(hpack.HeaderField{Name: strings.ToLower(f.name), Value: f.value})
-		e.epoch++
-		return
+// seenBefore notes f. A wrong answer costs a few bytes and nothing else.
+func (e *encoder) seenBefore(f pair) bool {
+	hash := maphash.String(hashSeed, f.value) + uint64(len(f.name))*31 + uint64(f.name[len(f.name)-1])
+	mark := uint16(hash>>32) | 1
+	// Each slot holds two marks, so two fields that share one do not push each other out.
+	slot := e.seen[hash%uint64(len(e.seen)/2)*2:]
+	if slot[0] == mark || slot[1] == mark {
+		return true
 	}
-	nameHash := uint64(len(f.name))*7 + uint64(f.name[len(f.name)-1])
-	s := &e.seen[(maphash.String(e.seed, f.value)+nameHash)%uint64(len(e.seen))]
+	slot[1] = slot[0]
+	slot[0] = mark
+	return false
+}
+
+func (e *encoder) addWithHpack(f pair) []byte {
+	start := len(e.block)
+	e.hpack.WriteField(hpack.HeaderField{Name: strings.ToLower(f.name), Value: f.value})
+	return e.block[start:]
+}
+
+// addIndexed has hpack find f in the table, or put it there.
+func (e *encoder) addIndexed(f pair, memory *remembered) {
+	written := e.addWithHpack(f)
 	switch {
-	case s.pair != f:
-		if s.credit > 0 {
-			s.credit--
-		} else if len(f.value) <= e.tableSize {
-			*s = sighting{pair: f}
-		}
-		e.addLiteral(f, nameHash)
-	case s.length > 0 && s.epoch == e.epoch:
-		s.credit = 3
-		e.block = append(e.block, s.index[:s.length]...)
-	default:
-		start := len(e.block)
-		e.hpack.WriteField(hpack.HeaderField{Name: strings.ToLower(f.name), Value: f.value})
-		switch written := e.block[start:]; {
-		case written[0]&indexedBit != 0 && len(written) <= len(s.index):
-			s.length, s.epoch = uint8(copy(s.index[:], written)), e.epoch
-		case written[0]&(indexedBit|insertBit) == insertBit:
-			e.epoch++
-		}
+	case written[0]&indexedBit != 0 && len(written) <= len(memory.index):
+		*memory = remembered{pair: f, version: e.version, length: uint8(len(written))}
+		copy(memory.index[:], written)
+	case written[0]&(indexedBit|insertBit) == insertBit:
+		e.version++
 	}
 }
 
-// addLiteral writes a field without changing the table. A short value goes as
-// it is: Huffman coding would cost both ends more than its few bytes are worth.
-func (e *encoder) addLiteral(f pair, nameHash uint64) {
-	n := &e.names[nameHash%uint64(len(e.names))]
-	if n.name != f.name || n.epoch != e.epoch || len(f.value) > maxPlainValue {
-		// hpack leaves the table alone only for a sensitive field, so the
-		// mark that would bind intermediaries is taken off again.
-		start := len(e.block)
-		field := hpack.HeaderField{Name: strings.ToLower(f.name), Sensitive: true}
-		if len(f.value) > maxPlainValue {
-			field.Value = f.value
+// addLiteral spells a field out, and leaves the table alone (RFC 7541, section 6.2.2).
+func (e *encoder) addLiteral(f pair) {
+	e.block = append(e.block, 0)
+	e.block = appendLength(e.block, 0, len(f.name))
+	for _, c := range []byte(f.name) {
+		if 'A' <= c && c <= 'Z' {
+			c += 'a' - 'A'
 		}
-		e.hpack.WriteField(field)
-		if e.block[start] &^= neverIndexBit; field.Value != "" {
+		e.block = append(e.block, c)
+	}
+	if len(f.value) > maxPlainString {
+		if size := int(hpack.HuffmanEncodeLength(f.value)); size < len(f.value) {
+			e.block = appendLength(e.block, huffmanBit, size)
+			e.block = hpack.AppendHuffmanString(e.block, f.value)
 			return
 		}
-		n.name, n.epoch = f.name, e.epoch
-		n.encoded = append(n.encoded[:0], e.block[start:len(e.block)-1]...) // less the empty value
-		e.block = e.block[:start]
 	}
-	e.block = append(append(append(e.block, n.encoded...), byte(len(f.value))), f.value...)
+	e.block = appendLength(e.block, 0, len(f.value))
+	e.block = append(e.block, f.value...)
+}
+
+// appendLength appends the integer that starts a string (RFC 7541, section 5.2).
+func appendLength(block []byte, flag byte, n int) []byte {
+	const full = 1<<7 - 1
+	if n < full {
+		return append(block, flag|byte(n))
+	}
+	return binary.AppendUvarint(append(block, flag|full), uint64(n-full))
 }

@@ -2,7 +2,6 @@ package h2
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"math"
 	"net/textproto"
@@ -58,14 +57,15 @@ func FuzzHeaderDecoder(f *testing.F) {
 	f.Add([]byte("\x00\x81\x1f\x81\x1f" + blockEnd + "\x00\x01\x1f\x01\x1f" + blockEnd + "\x88\x20"))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		ours, theirs := newDecoder(initialTableSize), hpack.NewDecoder(initialTableSize, nil)
+		cache := new(literals)
 		for block := range bytes.SplitSeq(input, []byte(blockEnd)) {
-			got, size, ourErr := ours.decode(nil, block, math.MaxInt)
+			got, size, ourErr := ours.decode(nil, block, math.MaxInt, cache)
 			want, theirErr := decodeWithHpack(theirs, block)
 			switch {
 			case ourErr != nil && theirErr != nil:
 				return
-			case errors.Is(ourErr, errBadResize) && len(want) > 0:
-				return // hpack lets a size update follow a field while its table is empty
+			case theirErr != nil && strings.Contains(theirErr.Error(), "MUST occur at the beginning"):
+				return // hpack lets a size update follow a field only while its table is empty
 			case theirErr != nil && strings.Contains(theirErr.Error(), "varint integer overflow") && bytes.Contains(block, bytes.Repeat([]byte{0x80}, 4)):
 				return // hpack takes one byte less of an integer padded with zeros
 			case ourErr != nil || theirErr != nil:
@@ -110,7 +110,7 @@ func FuzzHeaderEncoder(f *testing.F) {
 				continue
 			}
 			if len(fields) > 0 {
-				got, err := decodeWithHpack(theirs, ours.encode(fields))
+				got, err := decodeWithHpack(theirs, ours.encode(nil, fields))
 				same := func(got hpack.HeaderField, want pair) bool {
 					return got == hpack.HeaderField{Name: strings.ToLower(want.name), Value: want.value}
 				}

@@ -153,6 +153,7 @@ func playToConn(t *testing.T, wire []byte, readSize int) {
 			upload.Wait()
 		})
 	}
+	synctest.Wait() // until the streams have their IDs
 	close(server.gate)
 	callers.Wait()
 	<-c.writerDone // the connection ends with its input
@@ -160,8 +161,8 @@ func playToConn(t *testing.T, wire []byte, readSize int) {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.streams) != 0 || c.held != 0 || c.inflow.lent != 0 {
-		t.Errorf("%d streams are open and %d held, with %d bytes of window lent", len(c.streams), c.held, c.inflow.lent)
+	if len(c.streams) != 0 || c.active != 0 || c.held != 0 || c.inflow.buffered != 0 {
+		t.Errorf("%d streams are open, %d active and %d held, with %d bytes buffered", len(c.streams), c.active, c.held, c.inflow.buffered)
 	}
 	if back := c.inflow.available + c.inflow.consumed; back != window {
 		t.Errorf("%d bytes of a window of %d came back", back, window)
@@ -185,7 +186,11 @@ func readResponse(t *testing.T, s codec.Stream, method string, wire []byte, id u
 	if err != nil {
 		return
 	}
-	if sent, ended := sentBody(wire, id); !ended || !bytes.Equal(body, sent) {
+	sent, ended := sentBody(wire, id)
+	if !codec.BodyAllowed(resp.StatusCode) {
+		sent = nil
+	}
+	if !ended || !bytes.Equal(body, sent) {
 		t.Errorf("stream %d gave %q and io.EOF, but the server sent %q and ended it: %v", id, body, sent, ended)
 	}
 	want := resp.ContentLength

@@ -1,128 +1,145 @@
 package h2
 
 import (
-	"errors"
 	"time"
 
 	"github.com/sluice/sluice/codec"
 )
 
+// There are two checks on a silent server, and any bytes answer either.
+//
+// A probe is sent when there is reason for doubt. If its answer is late, new
+// requests go elsewhere. It never fails a request, since the server may only
+// be busy, or the probe stuck behind an upload on a slow link.
+//
+// A health check is sent only if the caller has set Config.PingInterval. If
+// its answer is late, the connection ends.
 const (
-	// longSilence is how quiet a connection must have been for a new request to ping it.
+	// longSilence is how quiet a connection must have been for a new request to probe it.
 	longSilence = 10 * time.Second
-	// minSilence keeps cancels on a lively connection from causing pings.
+	// minSilence keeps cancels on a lively connection from causing probes.
 	minSilence = 20 * time.Millisecond
-	// minSuspectAfter is the least wait for an answer before new requests go elsewhere.
-	minSuspectAfter = 500 * time.Millisecond
-	// freePings is how many pings in a row, with no response between, a gRPC server tolerates.
-	freePings = 3
-	// settingsTimeout bounds the wait of requests for a new connection's stream limit.
-	settingsTimeout = 15 * time.Second
+	// minProbeWait is the least time that a probe's answer gets.
+	minProbeWait = 500 * time.Millisecond
+	// maxPings is how many pings gRPC servers take between responses. The next ends the connection.
+	maxPings = 2
 )
 
-var errNoSettings = errors.New("http2: server sent no SETTINGS")
-
-// health is what a connection knows of its peer's liveness.
+// health is what a connection knows of its server's liveness.
 type health struct {
 	rtt time.Duration // zero until the server acknowledges our settings
 
-	pinged      bool
-	signsAtPing uint64 // the ping is unanswered while Conn.signsOfLife equals this
-	pingedAt    time.Duration
-	pings       int // since the last response
+	pings   int // that the server may have seen since it last sent part of a response
+	unacked int // pings
 
-	settings, answer, periodic, linger *time.Timer
+	probe, check question
+	nextCheck    *time.Timer
+}
+
+// A question is a frame that the server must answer.
+type question struct {
+	reads int64       // Conn.reads when it was asked
+	late  *time.Timer // nil until it is first asked
+}
+
+func (q *question) unanswered(c *Conn) bool { return q.late != nil && q.reads == c.reads.Load() }
+
+// ask has onLate called after the wait. It must be the same function every time.
+func (q *question) ask(c *Conn, wait time.Duration, onLate func()) {
+	q.reads = c.reads.Load()
+	if q.late == nil {
+		q.late = time.AfterFunc(wait, onLate)
+	} else {
+		q.late.Reset(wait)
+	}
 }
 
 func (h *health) stop() {
-	for _, t := range []*time.Timer{h.settings, h.answer, h.periodic, h.linger} {
+	for _, t := range []*time.Timer{h.probe.late, h.check.late, h.nextCheck} {
 		if t != nil {
 			t.Stop()
 		}
 	}
 }
 
-func (c *Conn) startHealthChecks() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.health.settings = time.AfterFunc(settingsTimeout, func() { c.fail(errNoSettings) })
-	if c.config.PingInterval > 0 {
-		c.health.periodic = time.AfterFunc(c.config.PingInterval, c.pingIfSilent)
+// gotSettingsAck measures the round trip from the first acknowledgement, which is of the preface.
+func (h *health) gotSettingsAck(age time.Duration) {
+	if h.rtt == 0 {
+		h.rtt = max(age, 1)
 	}
 }
+
+func (h *health) gotPingAck() { h.unacked = max(h.unacked-1, 0) }
+
+// gotResponse notes a response's HEADERS or DATA. A ping that crossed it on the way still counts.
+func (h *health) gotResponse() { h.pings = h.unacked }
 
 func (c *Conn) silence(now time.Duration) time.Duration {
 	return now - time.Duration(c.lastRead.Load())
 }
 
-// pingIfSilent runs the periodic check that the caller has configured.
-func (c *Conn) pingIfSilent() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.err != nil {
+// probeIfSilentLocked is for a stream, opened at the given time, that its caller gave up.
+func (c *Conn) probeIfSilentLocked(opened time.Duration) {
+	now := c.clock()
+	if c.silence(now) >= max((now-opened)/2, minSilence) {
+		c.probeLocked()
+	}
+}
+
+func (c *Conn) probeLocked() {
+	h := &c.health
+	if c.state != connOpen || h.probe.unanswered(c) {
 		return
 	}
-	now := c.clock()
-	wait := c.config.PingInterval - c.silence(now)
-	if wait <= 0 {
-		c.pingLocked(now, true)
-		wait = c.config.PingInterval
+	if h.pings < maxPings && c.config.PingInterval <= 0 {
+		h.pings++
+		h.unacked++
+		c.framer.WritePing(false, [8]byte{})
+	} else {
+		c.framer.WriteSettings() // which gets an answer as surely, and which nobody counts
 	}
-	c.health.periodic.Reset(wait)
+	h.probe.ask(c, max(minProbeWait, 4*h.rtt), c.onProbeLate)
 }
 
-// doubtLocked pings a connection whose silence has become suspicious.
-func (c *Conn) doubtLocked(now time.Duration) { c.pingLocked(now, c.health.pings < freePings) }
-
-// doubtIfSilentLocked is for a stream, opened at the given time, that its caller gave up.
-func (c *Conn) doubtIfSilentLocked(opened time.Duration) {
-	if now := c.clock(); c.silence(now) >= max((now-opened)/2, minSilence) {
-		c.doubtLocked(now)
+func (c *Conn) onProbeLate() {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.health.probe.unanswered(c) {
+		c.drainLocked(codec.Unresponsive)
 	}
 }
 
-func (c *Conn) pingUnansweredLocked() bool {
-	return c.health.pinged && c.signsOfLife.Load() == c.health.signsAtPing
+func (c *Conn) startHealthChecks() {
+	if c.config.PingInterval > 0 {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.health.nextCheck = time.AfterFunc(c.config.PingInterval, c.checkIfSilent)
+	}
 }
 
-// pingLocked sends a ping, unless one is out. Any bytes count as its answer.
-// Where a PING frame is not welcome, empty SETTINGS get an answer as surely.
-func (c *Conn) pingLocked(now time.Duration, welcome bool) {
-	if c.err != nil || c.pingUnansweredLocked() {
+func (c *Conn) checkIfSilent() {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.state == connClosed {
 		return
 	}
 	h := &c.health
-	h.pinged, h.signsAtPing, h.pingedAt = true, c.signsOfLife.Load(), now
-	if welcome {
-		h.pings++
-		c.framer.WritePing(false, [8]byte{})
-	} else {
-		c.framer.WriteSettings()
+	wait := c.config.PingInterval - c.silence(c.clock())
+	if wait <= 0 {
+		wait = c.config.PingInterval
+		if !h.check.unanswered(c) {
+			c.framer.WritePing(false, [8]byte{})
+			h.check.ask(c, c.config.PingTimeout, c.onCheckLate)
+		}
 	}
-	if h.answer == nil {
-		h.answer = time.AfterFunc(c.suspectAfterLocked(), c.checkPing)
-	} else {
-		h.answer.Reset(c.suspectAfterLocked())
-	}
+	h.nextCheck.Reset(wait)
 }
 
-func (c *Conn) suspectAfterLocked() time.Duration {
-	return min(max(minSuspectAfter, 4*c.health.rtt), c.config.PingTimeout)
-}
-
-// checkPing first steers new requests away from a silent connection, and later ends it.
-func (c *Conn) checkPing() {
+func (c *Conn) onCheckLate() {
 	c.mu.Lock()
-	waited := c.clock() - c.health.pingedAt
-	switch {
-	case c.err != nil || !c.pingUnansweredLocked():
-	case waited >= c.config.PingTimeout:
-		c.mu.Unlock()
+	lost := c.health.check.unanswered(c)
+	c.mu.Unlock()
+	if lost {
 		c.fail(codec.ErrConnectionLost)
-		return
-	case waited >= c.suspectAfterLocked():
-		c.stopLocked(codec.Unresponsive)
-		c.health.answer.Reset(c.config.PingTimeout - waited)
 	}
-	c.unlockAndReport()
 }

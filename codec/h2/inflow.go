@@ -1,48 +1,47 @@
 package h2
 
-import "time"
+import (
+	"cmp"
+	"math"
+	"time"
+)
 
-// Every stream may hold baseWindow of unread data, and the connection's window
-// has room for all of them at once, so unread streams never stall the others.
-// Larger windows come out of a shared budget.
+// A stream's receive window starts at baseWindow, and widens if its reader
+// keeps up. A window that holds no data costs no memory, so the budget is on
+// what is buffered: over it, no window widens and the wide ones narrow again.
 const (
 	baseWindow   = 256 << 10
-	wideWindow   = 4 << 20 // the first step up
+	wideWindow   = 4 << 20 // the first step up, and net/http's fixed size
 	maxWindow    = 32 << 20
-	sharedBudget = 64 << 20
+	bufferBudget = 64 << 20
 
+	// defaultConnWindow is the hard limit on what a connection's unfinished responses buffer.
+	defaultConnWindow = 1 << 30
 	// connUpdateSize is how much is consumed before the connection's window is topped up.
 	connUpdateSize = 1 << 20
 	// wideStarts is how many streams start wide after a large response, since
-	// growing on demand costs a round trip.
-	wideStarts = 64
-	// fastEnough is a time for half a window that earns the first step up on any path.
-	fastEnough = 100 * time.Millisecond
-	// tooSlow is a time for half a window after which a stream starts to give back what it borrowed.
-	tooSlow = 2 * time.Second
+	// widening on demand costs a round trip.
+	wideStarts = bufferBudget / wideWindow
 )
 
-// connInflow is a connection's receive window.
+// connInflow is a connection's receive window. Its parts add up to a constant.
 type connInflow struct {
-	available    int // what the peer may still send
-	consumed     int // what has been read or discarded but not yet returned
+	available int // what the server may still send
+	buffered  int // unread, of responses that have not ended
+	consumed  int // not yet returned to the server
+
 	updateAt     int
-	streamWindow int  // what each stream starts with
-	grows        bool // whether streams may get more
-	lent         int  // the part of sharedBudget in use
-	wideStarts   int
+	streamWindow int // what each stream starts with
+	wideStarts   int // how many are left
 }
 
 func newConnInflow(config *Config) connInflow {
-	f := connInflow{available: config.ConnWindow, streamWindow: config.StreamWindow}
-	if f.streamWindow == 0 {
-		f.streamWindow, f.grows = baseWindow, true
+	window := initialWindow + min(cmp.Or(config.ConnWindow, defaultConnWindow), math.MaxInt32-initialWindow)
+	return connInflow{
+		available:    window,
+		updateAt:     min(connUpdateSize, window/4),
+		streamWindow: cmp.Or(config.StreamWindow, baseWindow),
 	}
-	if f.available == 0 {
-		f.available = int(min(int64(MaxStreams)*int64(f.streamWindow)+sharedBudget+connUpdateSize, 1<<30))
-	}
-	f.updateAt = min(connUpdateSize, f.available/4)
-	return f
 }
 
 // streamInflow is a stream's receive window.
@@ -51,100 +50,116 @@ type streamInflow struct {
 	available int
 	consumed  int
 
-	// Since the window was last considered for growth:
+	// Since the window was last considered for widening:
 	since   time.Duration
 	flowed  int
 	starved bool // the reader has had to wait for data
 }
 
-// returnWindowLocked gives the peer back n bytes of the connection's window.
-// It saves small amounts up, unless the peer is running short.
+func (c *Conn) mayWidenLocked() bool {
+	return c.config.StreamWindow == 0 && c.inflow.buffered < bufferBudget
+}
+
+// returnWindowLocked gives the server back n bytes of the connection's window.
+// It saves small amounts up, unless the server is running short.
 func (c *Conn) returnWindowLocked(n int) {
 	f := &c.inflow
-	if f.consumed += n; f.consumed >= f.updateAt || f.available < f.updateAt {
+	f.consumed += n
+	if f.consumed >= f.updateAt || f.available < f.updateAt {
 		c.flushWindowLocked()
 	}
 }
 
 func (c *Conn) flushWindowLocked() {
-	if f := &c.inflow; f.consumed > 0 {
+	f := &c.inflow
+	if f.consumed > 0 {
 		c.framer.WriteWindowUpdate(0, uint32(f.consumed))
 		f.available += f.consumed
 		f.consumed = 0
 	}
 }
 
-// openWindowLocked sets up the window of a stream whose head has been queued.
-func (s *stream) openWindowLocked() {
+// openWindowLocked sets up the window of a stream whose head is being sent.
+// It returns the increment that must follow the head, if any.
+func (s *stream) openWindowLocked() (increment int) {
 	shared := &s.conn.inflow
-	s.inflow = streamInflow{size: shared.streamWindow, available: shared.streamWindow, since: s.opened}
-	if shared.wideStarts > 0 && shared.lent+wideWindow <= sharedBudget/2 {
+	size := shared.streamWindow
+	if shared.wideStarts > 0 && s.conn.mayWidenLocked() {
 		shared.wideStarts--
-		s.resizeLocked(wideWindow)
-		s.updateWindowLocked()
+		size = wideWindow
 	}
+	s.inflow = streamInflow{size: size, available: size, since: s.opened}
+	return size - shared.streamWindow
+}
+
+// hasRoomLocked reports whether the stream takes n more bytes. A server that
+// ignores small windows works with net/http, so it gets as much room here.
+func (s *stream) hasRoomLocked(n int) bool {
+	return n <= s.inflow.available || s.conn.config.StreamWindow == 0 && s.body.unread+n <= wideWindow
+}
+
+// fillWindowLocked counts n bytes that have arrived for the stream's buffer.
+func (s *stream) fillWindowLocked(n int) {
+	s.inflow.available -= n
+	s.conn.inflow.buffered += n
 }
 
 // consumeLocked returns the window of n bytes that have left the stream's buffer.
 func (s *stream) consumeLocked(n int) {
-	if s.released {
-		return // Abort has returned it all
+	if !s.state.receiving() {
+		return // closeWindowLocked has returned it all
 	}
-	s.conn.returnWindowLocked(n)
+	c := s.conn
+	c.inflow.buffered -= n
+	c.returnWindowLocked(n)
+
 	f := &s.inflow
 	f.consumed += n
 	f.flowed += n
-	if borrowed := f.size - s.conn.inflow.streamWindow; borrowed > 0 && s.conn.clock()-f.since > tooSlow {
-		s.resizeLocked(f.size - min(borrowed, f.consumed))
+	if !c.mayWidenLocked() {
+		s.resizeLocked(max(f.size-f.consumed, c.inflow.streamWindow))
 	}
-	if !s.receiving() || f.consumed == 0 || f.consumed < f.size/4 {
+	if f.consumed == 0 || f.consumed < f.size/4 {
 		return
 	}
-	if s.conn.inflow.grows && f.flowed >= f.size/2 {
-		s.growLocked()
+	if c.mayWidenLocked() && f.flowed >= f.size/2 {
+		s.widenLocked()
 	}
-	s.updateWindowLocked()
-}
-
-// growLocked widens a window that holds the transfer back: the reader keeps
-// up, and half the window has flowed in about a round trip.
-func (s *stream) growLocked() {
-	f, now := &s.inflow, s.conn.clock()
-	switch {
-	case f.size < wideWindow && (f.starved || s.unread < f.size/2) && now-f.since < max(8*s.conn.health.rtt, fastEnough):
-		s.resizeLocked(wideWindow)
-	case f.starved && now-f.since < 3*s.conn.health.rtt:
-		s.resizeLocked(min(4*f.size, maxWindow))
-	}
-	f.since, f.flowed, f.starved = now, 0, false
-}
-
-// resizeLocked borrows what the budget allows towards a window of the given
-// size, or repays it out of what has been consumed.
-func (s *stream) resizeLocked(size int) {
-	shared, f := &s.conn.inflow, &s.inflow
-	more := min(size-f.size, sharedBudget-shared.lent)
-	shared.lent += more
-	f.size += more
-	f.consumed += more
-}
-
-func (s *stream) updateWindowLocked() {
-	f := &s.inflow
-	s.conn.framer.WriteWindowUpdate(s.id, uint32(f.consumed))
+	c.framer.WriteWindowUpdate(s.id, uint32(f.consumed))
 	f.available += f.consumed
 	f.consumed = 0
 }
 
-// closeWindowLocked returns all that the stream holds of the connection's window and budget.
-func (s *stream) closeWindowLocked() {
-	shared := &s.conn.inflow
-	shared.lent -= s.inflow.size - shared.streamWindow
-	if shared.grows && s.received > baseWindow {
-		shared.wideStarts = wideStarts
+// widenLocked takes the first step up if the reader keeps up. Further steps
+// need proof that the window is what holds the transfer back: half of it has
+// flowed within a few round trips.
+func (s *stream) widenLocked() {
+	f := &s.inflow
+	now := s.conn.clock()
+	switch {
+	case f.size < wideWindow && (f.starved || s.body.unread < f.size/2):
+		s.resizeLocked(wideWindow)
+	case f.starved && now-f.since < 3*s.conn.health.rtt:
+		s.resizeLocked(min(4*f.size, maxWindow))
 	}
-	if s.unread > 0 {
-		shared.consumed += s.unread
-		s.conn.flushWindowLocked()
+	f.since = now
+	f.flowed = 0
+	f.starved = false
+}
+
+// resizeLocked changes the window's size by changing what the next update returns.
+func (s *stream) resizeLocked(size int) {
+	s.inflow.consumed += size - s.inflow.size
+	s.inflow.size = size
+}
+
+// closeWindowLocked is for a stream that will receive no more. What it holds
+// unread stops counting, so that no number of finished responses stalls the rest.
+func (s *stream) closeWindowLocked() {
+	c := s.conn
+	c.inflow.buffered -= s.body.unread
+	c.returnWindowLocked(s.body.unread)
+	if s.body.received > baseWindow {
+		c.inflow.wideStarts = wideStarts
 	}
 }

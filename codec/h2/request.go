@@ -3,114 +3,144 @@ package h2
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"net/http"
 	"net/textproto"
-	"os"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/net/http/httpguts"
-	"golang.org/x/net/http2"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/buffer"
+)
+
+const (
+	// fieldOverhead is what HPACK adds to a field's size (RFC 7541, section 4.1).
+	fieldOverhead = 32
+	// maxPayload is the largest body that is queued with its head.
+	maxPayload = 64 << 10
 )
 
 // A pair is a field to send. Its name is lowered when it is encoded.
 type pair struct{ name, value string }
 
-// fieldOverhead is what HPACK adds to a field's size (RFC 7541, section 4.1).
-const fieldOverhead = 32
+// listSize returns the size that SETTINGS_MAX_HEADER_LIST_SIZE limits.
+func listSize(fields []pair) (size int) {
+	for _, f := range fields {
+		size += len(f.name) + len(f.value) + fieldOverhead
+	}
+	return size
+}
 
-var (
-	errHeadOverLimit = codec.RequestError{Err: errors.New("http2: request header list larger than the server's advertised limit")}
-	errNoStreamIDs   = errors.New("http2: connection has used all its stream IDs")
-	errNotReading    = errors.New("http2: server has stopped reading requests")
-	// The owner learns of a new limit a moment after it takes effect.
-	errStreamLimit = codec.Refusal{Err: errors.New("http2: server allows no more streams"), Progress: codec.Refused}
-)
+func (p *peerSettings) takesHead(size int) bool {
+	return p.headLimit == 0 || int64(size) <= p.headLimit
+}
+
+// A message is a copy of what Open sends: the head, and perhaps a small body.
+type message struct {
+	fields []pair
+	size   int            // of the fields
+	body   *buffer.Buffer // nil if there is none, or the caller uploads it
+	whole  bool           // nothing follows it
+}
+
+var messages = sync.Pool{New: func() any { return new(message) }}
+
+func newMessage(req *codec.Request) (*message, error) {
+	m := messages.Get().(*message)
+	fields, err := appendRequest(m.fields, req)
+	if err != nil {
+		return nil, err
+	}
+	*m = message{fields: fields, size: listSize(fields), whole: !req.HasBody}
+	if n := len(req.Payload); 0 < n && n <= maxPayload && req.Trailers == "" {
+		m.body = buffer.Get(n)
+		m.body.B = append(m.body.B, req.Payload...)
+		m.whole = true
+	}
+	return m, nil
+}
+
+func (m *message) payload() []byte {
+	if m.body == nil {
+		return nil
+	}
+	return m.body.B
+}
+
+func (m *message) dropBody() {
+	m.body.Free()
+	m.body = nil
+	m.whole = false
+}
+
+func (m *message) free() {
+	m.dropBody()
+	clear(m.fields)
+	m.fields = m.fields[:0]
+	messages.Put(m)
+}
 
 // Open implements [codec.Conn].
-func (c *Conn) Open(_ context.Context, req *codec.Request) (codec.Stream, bool, error) {
-	var space [32]pair
-	fields, err := appendRequest(space[:0], req)
+func (c *Conn) Open(ctx context.Context, req *codec.Request) (codec.Stream, bool, error) {
+	m, err := newMessage(req)
 	if err != nil {
 		return nil, false, codec.RequestError{Err: err}
 	}
-	s := streams.Get().(*stream)
-	s.conn, s.isHead, s.progress, s.opened = c, req.Method == http.MethodHead, codec.Unanswered, c.clock()
-	s.changed.L = &c.mu
-	s.watcher = req.Watcher
-	if req.Trace != nil {
-		s.firstByte = req.Trace.GotFirstResponseByte
-	}
-
-	c.mu.Lock()
-	if err := c.admitLocked(fields); err != nil {
-		c.unlockAndReport()
-		return nil, false, err
-	}
-	if c.silence(s.opened) >= longSilence {
-		c.doubtLocked(s.opened) // ahead of the request, which may be long
-	}
-	s.id, s.batch, s.sendWindow = c.nextID, c.batchesTaken+1, c.peerWindow
-	c.nextID += 2
-	c.streams[s.id] = s
-	c.held++
-	if !req.HasBody {
-		s.endSendingLocked()
-	}
-	c.writeBlockLocked(s.id, fields, s.sentEnd)
-	if n := len(req.Payload); n > 0 && req.Trailers == "" && n <= min(maxChunkSize, s.roomLocked()) {
-		s.writeDataLocked(req.Payload, true)
-	}
-	s.openWindowLocked()
-	uploading := !s.sentEnd
-	c.mu.Unlock()
-
+	// The hook runs before there is a stream, so that a panic in it leaks none.
 	if req.Trace != nil && req.Trace.WroteHeaderField != nil {
-		for _, f := range fields {
+		for _, f := range m.fields {
 			req.Trace.WroteHeaderField(strings.ToLower(f.name), []string{f.value})
 		}
 	}
-	return s, uploading, nil
-}
+	s := newStream(c, req)
 
-func (g *goAway) refusal() codec.Refusal {
-	err := codec.Refusal{Err: fmt.Errorf("http2: server sent GOAWAY before it processed the request; %v", g), Progress: codec.Refused}
-	if g.code == http2.ErrCodeNo && g.lastID > 0 {
-		err.Progress = codec.TurnedOver
+	c.mu.Lock()
+	defer c.unlock()
+	if err := c.admitLocked(ctx, m); err != nil {
+		return nil, false, err
 	}
-	return err
+	if c.silence(s.opened) >= longSilence {
+		c.probeLocked()
+	}
+	c.active++
+	c.held++
+	c.mostHeld = max(c.mostHeld, c.held)
+	// A body goes with its head only if its window can be set aside now.
+	// Otherwise the response might end first, and nobody would wait for the rest.
+	if m.body != nil && int64(len(m.payload())) > s.roomLocked() {
+		m.dropBody()
+	}
+	s.spendLocked(len(m.payload()))
+	s.outflow.message = m
+	s.scheduleLocked()
+	return s, !m.whole, nil
 }
 
 // admitLocked lets a request in even after a write has failed: it stays
 // unsent, and gets the reader's error, which may be a TLS alert that says why.
-func (c *Conn) admitLocked(fields []pair) error {
+func (c *Conn) admitLocked(ctx context.Context, m *message) error {
+	// If the owner is a moment behind, let it catch up, or it would send the retry back here.
+	for c.active >= c.peer.streamLimit && c.reports.telling {
+		if !c.awaitReportLocked(ctx) {
+			return errStreamLimit
+		}
+	}
 	switch {
 	case c.goAway != nil:
 		return c.goAway.refusal()
-	case c.err != nil:
+	case c.state == connClosed:
 		return c.err
-	case c.nextID > math.MaxInt32:
-		c.stopLocked(codec.ByServer)
+	case c.nextID > math.MaxInt32-2*maxStreams:
+		c.drainLocked(codec.ByServer)
 		return errNoStreamIDs
-	case c.queuedLocked() > maxQueued:
-		c.stopLocked(codec.Unresponsive)
-		return errNotReading
-	case len(c.streams) >= c.peerStreamLimit:
+	case c.peer.streamLimit == 0:
+		return codec.Refusal{Err: errStreamLimit.Err, Progress: codec.Refused}
+	case c.active >= c.peer.streamLimit:
 		return errStreamLimit
-	}
-	return c.checkSizeLocked(fields)
-}
-
-func (c *Conn) checkSizeLocked(fields []pair) error {
-	var size int64
-	for _, f := range fields {
-		size += int64(len(f.name) + len(f.value) + fieldOverhead)
-	}
-	if size > int64(c.peerHeadLimit) {
+	case !c.peer.takesHead(m.size):
 		return errHeadOverLimit
 	}
 	return nil
@@ -126,7 +156,8 @@ func appendRequest(fields []pair, req *codec.Request) ([]pair, error) {
 		path := req.Path
 		if path[0] != '/' && path != "*" {
 			// An opaque URL may spell out its origin.
-			if path = strings.TrimPrefix(path, req.Scheme+"://"+req.Authority); !strings.HasPrefix(path, "/") {
+			path = strings.TrimPrefix(path, req.Scheme+"://"+req.Authority)
+			if !strings.HasPrefix(path, "/") {
 				return nil, errors.New("http2: invalid request :path from URL.Opaque")
 			}
 		}
@@ -158,7 +189,8 @@ func appendRequest(fields []pair, req *codec.Request) ([]pair, error) {
 // 8.2.2), and splits cookies so that each compresses alone (section 8.2.3).
 func appendFields(fields []pair, from []codec.Field) []pair {
 	for _, f := range from {
-		switch name := f.Name; {
+		name := f.Name
+		switch {
 		case codec.Is(name, "Connection"), codec.Is(name, "Proxy-Connection"), codec.Is(name, "Keep-Alive"), codec.Is(name, "Upgrade"):
 		case codec.Is(name, "Te"):
 			if httpguts.HeaderValuesContainsToken(f.Values, "trailers") {
@@ -167,7 +199,8 @@ func appendFields(fields []pair, from []codec.Field) []pair {
 		case codec.Is(name, "Cookie"):
 			for _, value := range f.Values {
 				for crumb := range strings.SplitSeq(value, ";") {
-					if crumb = textproto.TrimString(crumb); crumb != "" {
+					crumb = textproto.TrimString(crumb)
+					if crumb != "" {
 						fields = append(fields, pair{"cookie", crumb})
 					}
 				}
@@ -180,95 +213,3 @@ func appendFields(fields []pair, from []codec.Field) []pair {
 	}
 	return fields
 }
-
-// writeBlockLocked queues a header block in as many frames as it needs.
-func (c *Conn) writeBlockLocked(id uint32, fields []pair, endStream bool) {
-	block := c.encoder.encode(fields)
-	n := min(len(block), c.peerFrameSize)
-	c.framer.WriteHeaders(http2.HeadersFrameParam{StreamID: id, BlockFragment: block[:n], EndStream: endStream, EndHeaders: n == len(block)})
-	for block = block[n:]; len(block) > 0; block = block[n:] {
-		n = min(len(block), c.peerFrameSize)
-		c.framer.WriteContinuation(id, n == len(block), block[:n])
-	}
-}
-
-// roomLocked returns how much data the windows and the writer can take.
-func (s *stream) roomLocked() int {
-	return int(max(0, min(s.sendWindow, s.conn.sendWindow, int64(maxQueuedData-s.conn.queuedLocked()))))
-}
-
-// writeDataLocked queues data for which there is room.
-func (s *stream) writeDataLocked(data []byte, endStream bool) {
-	c := s.conn
-	s.sendWindow -= int64(len(data))
-	c.sendWindow -= int64(len(data))
-	c.flood = floodMeter{}
-	c.updatesOwed += 2 + int64(len(data))/bytesPerUpdate
-	for ; len(data) > c.peerFrameSize; data = data[c.peerFrameSize:] {
-		c.framer.WriteData(s.id, false, data[:c.peerFrameSize])
-	}
-	c.framer.WriteData(s.id, endStream, data)
-	if endStream {
-		s.endSendingLocked()
-	}
-}
-
-func (s *stream) endSendingLocked() {
-	if s.watcher != nil {
-		go s.watcher.RequestSent()
-	}
-	if s.sentEnd = true; s.gotEnd {
-		s.closeLocked(nil)
-	}
-}
-
-// WriteBody implements [codec.Stream]. Open has queued the head.
-func (s *stream) WriteBody(p []byte) error { return s.write(p, false) }
-
-// WriteLast implements [codec.Stream].
-func (s *stream) WriteLast(p []byte, trailer []codec.Field) error {
-	fields := appendFields(nil, trailer)
-	if err := s.write(p, len(fields) == 0); err != nil || len(fields) == 0 {
-		return err
-	}
-	c := s.conn
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err := c.checkSizeLocked(fields); err != nil {
-		s.resetLocked(http2.ErrCodeCancel, err)
-	}
-	if s.closed {
-		return s.err
-	}
-	c.writeBlockLocked(s.id, fields, true)
-	s.endSendingLocked()
-	return nil
-}
-
-// write queues p as the windows and the writer allow.
-func (s *stream) write(p []byte, endStream bool) error {
-	c := s.conn
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for len(p) > 0 || endStream && !s.sentEnd {
-		n := min(len(p), s.roomLocked())
-		switch {
-		case s.closed:
-			return s.err
-		case c.writeErr != nil:
-			return c.writeErr
-		case n == 0 && len(p) > 0:
-			c.canUpload.Wait()
-		default:
-			s.writeDataLocked(p[:n], endStream && n == len(p))
-			p = p[n:]
-		}
-	}
-	return nil
-}
-
-// SendFile implements [codec.Stream].
-func (s *stream) SendFile(*os.File, int64) (int64, error) { return 0, errors.ErrUnsupported }
-
-// Uptake implements [codec.Stream].
-func (s *stream) Uptake() int64 { return 0 }

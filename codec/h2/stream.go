@@ -1,6 +1,7 @@
 package h2
 
 import (
+	"bytes"
 	"io"
 	"net/http"
 	"strconv"
@@ -10,82 +11,64 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/codec/buffer"
 )
-
-// maxChunkSize is the size of the buffers that hold a long body.
-const maxChunkSize = 64 << 10
 
 // A stream is one request and its response. The connection's lock guards it.
 type stream struct {
 	conn      *Conn
-	id        uint32
 	isHead    bool
 	firstByte func()
 	watcher   codec.SendWatcher
 	opened    time.Duration
-	batch     uint64 // the batch that holds its HEADERS
 
-	sentEnd  bool // we have sent END_STREAM
-	gotEnd   bool // the server has
-	closed   bool // in both directions, by those or by a reset
-	released bool // the caller has called Finish or Abort
+	state    streamState
+	id       uint32 // zero if it has never left idle
 	progress codec.Progress
-	err      error // why it closed early
-	changed  sync.Cond
+	err      error // why it closed early, or was released
+	released bool  // its caller has called Finish or Abort
 
-	sendWindow int64
-	inflow     streamInflow
+	readable sync.Cond // the response side waits on it
+	writable sync.Cond // the upload does, and AwaitClose
+	inflow   streamInflow
+	outflow  streamOutflow
 
 	interim     []head // 1xx heads that the caller has not yet read
 	interimSize int
 	final       head // its status is zero until it arrives
-	empty       bool
-	expected    int64 // the body's length; -1 if unknown
-	received    int64
+	empty       bool // the final head ended the response
+	body        body
 	trailer     http.Header
-
-	chunks     []*buffer.Buffer // unread data, from chunks[0].B[start:]
-	firstChunk [1]*buffer.Buffer
-	start      int
-	unread     int
-	lent       *buffer.Buffer // what Next returned last
 }
 
 var streams = sync.Pool{New: func() any { return new(stream) }}
 
-func (s *stream) receiving() bool { return !s.gotEnd && !s.closed }
-
-// closeLocked takes the stream off the connection. A response that has ended
-// stays whole; err is then only for the upload.
-func (s *stream) closeLocked(err error) {
-	if s.closed {
-		return
+func newStream(c *Conn, req *codec.Request) *stream {
+	s := streams.Get().(*stream)
+	s.conn = c
+	s.isHead = req.Method == http.MethodHead
+	s.watcher = req.Watcher
+	s.opened = c.clock()
+	s.progress = codec.Unsent
+	s.readable.L = &c.mu
+	s.writable.L = &c.mu
+	if req.Trace != nil {
+		s.firstByte = req.Trace.GotFirstResponseByte
 	}
-	s.closed, s.err = true, err
-	delete(s.conn.streams, s.id)
-	s.changed.Broadcast()
-	if !s.sentEnd {
-		s.conn.canUpload.Broadcast()
-	}
-}
-
-// resetLocked closes the stream and tells the server.
-func (s *stream) resetLocked(code http2.ErrCode, err error) {
-	if !s.closed {
-		s.conn.framer.WriteRSTStream(s.id, code)
-		s.closeLocked(err)
-	}
+	return s
 }
 
 // Finish implements [codec.Stream].
 func (s *stream) Finish() codec.Outcome {
-	s.conn.mu.Lock()
+	c := s.conn
+	c.mu.Lock()
 	s.releaseLocked(codec.ErrBodyClosed)
-	s.conn.mu.Unlock()
-	s.lent.Free()
-	*s = stream{}
-	streams.Put(s)
+	inBatch := s.outflow.batch > c.outflow.written
+	c.unlock()
+	if !inBatch {
+		s.body.current.Free()
+		*s = stream{}
+		streams.Put(s)
+	}
 	return codec.Outcome{}
 }
 
@@ -93,12 +76,14 @@ func (s *stream) Finish() codec.Outcome {
 func (s *stream) Abort(cause error) {
 	c := s.conn
 	c.mu.Lock()
-	wasWaiting := s.receiving() && cause != codec.ErrBodyClosed
-	s.releaseLocked(cause)
-	if wasWaiting {
-		c.doubtIfSilentLocked(s.opened)
+	defer c.unlock()
+	if s.state.receiving() && cause != codec.ErrBodyClosed {
+		c.probeIfSilentLocked(s.opened)
 	}
-	c.unlockAndReport()
+	s.releaseLocked(cause)
+	if s.body.unread > 0 {
+		c.flushWindowLocked()
+	}
 }
 
 func (s *stream) releaseLocked(cause error) {
@@ -106,9 +91,29 @@ func (s *stream) releaseLocked(cause error) {
 		return
 	}
 	s.released = true
-	s.conn.held--
 	s.resetLocked(http2.ErrCodeCancel, cause)
-	s.closeWindowLocked()
+	if s.err == nil {
+		// It closed in good order, but its last piece may be in a blocked write.
+		s.err = cause
+		s.writable.Broadcast()
+	}
+	s.conn.held--
+	s.conn.shedIfIdleLocked()
+}
+
+// shedIfIdleLocked drops what a burst of requests has left on a connection that now has none.
+func (c *Conn) shedIfIdleLocked() {
+	if c.held > 0 {
+		return
+	}
+	const fewStreams, fewFrames = 8, 256
+	if c.mostHeld > fewStreams {
+		c.streams = nil // a map never shrinks
+		c.mostHeld = 0
+	}
+	if c.control.Len() == 0 && c.control.Cap() > fewFrames {
+		c.control = bytes.Buffer{}
+	}
 }
 
 // Progress implements [codec.Stream].
@@ -116,7 +121,16 @@ func (s *stream) Progress() codec.Progress {
 	c := s.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.progress == codec.Unanswered && c.err != nil && s.batch > c.batchesTaken {
+	if s.progress == codec.Unanswered && c.state == connClosed && c.outflow.written < c.outflow.taken {
+		// The write that holds the head is about to fail, perhaps before its first byte.
+		c.mu.Unlock()
+		select {
+		case <-c.writerDone:
+		case <-time.After(lingerTime):
+		}
+		c.mu.Lock()
+	}
+	if s.progress == codec.Unanswered && s.id >= c.outflow.unsentFrom {
 		return codec.Unsent
 	}
 	return s.progress
@@ -143,27 +157,32 @@ func (s *stream) ReadHead(resp *http.Response, limit int) (int, error) {
 	if h.size > limit {
 		return 0, codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 	}
-	resp.Proto, resp.ProtoMajor = "HTTP/2.0", 2
-	resp.StatusCode, resp.Status = h.status, statusLines()[h.status]
-	resp.Header, resp.Trailer, resp.ContentLength = h.header, h.trailerKeys, h.length
+	resp.Proto = "HTTP/2.0"
+	resp.ProtoMajor = 2
+	resp.StatusCode = h.status
+	resp.Status = statusLines()[h.status]
+	resp.Header = h.header
+	resp.Trailer = h.trailerKeys
+	resp.ContentLength = h.length
 	return h.size, nil
 }
 
-func (s *stream) nextHead() (h head, err error) {
+func (s *stream) nextHead() (head, error) {
 	s.conn.mu.Lock()
 	defer s.conn.mu.Unlock()
 	for {
 		switch {
 		case len(s.interim) > 0:
-			h, s.interim = s.interim[0], s.interim[1:]
+			h := s.interim[0]
+			s.interim = s.interim[1:]
 			s.interimSize -= h.size
 			return h, nil
 		case s.final.status != 0:
 			return s.final, nil
-		case s.closed:
-			return h, s.err
+		case s.state == closed:
+			return head{}, s.err
 		}
-		s.changed.Wait()
+		s.readable.Wait()
 	}
 }
 
@@ -173,111 +192,6 @@ func (s *stream) Empty() bool { return s.empty }
 // Trailer implements [codec.Stream]. The field is not written after the end.
 func (s *stream) Trailer() http.Header { return s.trailer }
 
-// appendLocked buffers data from the server.
-func (s *stream) appendLocked(data []byte) {
-	s.unread += len(data)
-	for len(data) > 0 {
-		if len(s.chunks) == 0 {
-			s.chunks = s.firstChunk[:0]
-		}
-		if len(s.chunks) == 0 || len(s.chunks[len(s.chunks)-1].Room()) == 0 {
-			// With no length to go by, each chunk is as large as what is waiting.
-			size := int64(s.unread)
-			if s.expected >= 0 {
-				size = min(4*size, s.expected-s.received)
-			}
-			s.chunks = append(s.chunks, buffer.Get(int(min(size, maxChunkSize))))
-		}
-		last := s.chunks[len(s.chunks)-1]
-		n := copy(last.Room(), data)
-		last.Extend(n)
-		s.received += int64(n)
-		data = data[n:]
-	}
-}
-
-// popLocked removes the first chunk and returns it.
-func (s *stream) popLocked() *buffer.Buffer {
-	chunk := s.chunks[0]
-	s.chunks[0] = nil
-	s.chunks, s.start = s.chunks[1:], 0
-	return chunk
-}
-
-// awaitDataLocked waits until there is unread data or there will be no more.
-func (s *stream) awaitDataLocked() {
-	for s.unread == 0 && s.receiving() {
-		s.inflow.starved = true
-		s.changed.Wait()
-	}
-}
-
-// endErrorLocked returns io.EOF or the stream's error once nothing is left to read.
-func (s *stream) endErrorLocked() error {
-	switch {
-	case s.unread > 0 || s.receiving():
-		return nil
-	case s.gotEnd:
-		return io.EOF
-	case s.err == io.EOF: // from a write, or a context's cause
-		return io.ErrUnexpectedEOF
-	}
-	return s.err
-}
-
-// Read implements [codec.Stream].
-func (s *stream) Read(p []byte) (n int, err error) {
-	s.conn.mu.Lock()
-	defer s.conn.mu.Unlock()
-	if len(p) > 0 {
-		s.awaitDataLocked()
-	}
-	for n < len(p) && len(s.chunks) > 0 {
-		copied := copy(p[n:], s.chunks[0].B[s.start:])
-		n += copied
-		if s.start += copied; s.start == len(s.chunks[0].B) {
-			s.popLocked().Free()
-		}
-	}
-	s.unread -= n
-	s.consumeLocked(n)
-	return n, s.endErrorLocked()
-}
-
-// Next implements [codec.Stream].
-func (s *stream) Next() ([]byte, error) {
-	s.lent.Free()
-	s.lent = nil
-	s.conn.mu.Lock()
-	defer s.conn.mu.Unlock()
-	s.awaitDataLocked()
-	if s.unread == 0 {
-		return nil, s.endErrorLocked()
-	}
-	piece := s.chunks[0].B[s.start:]
-	s.lent = s.popLocked()
-	s.unread -= len(piece)
-	s.consumeLocked(len(piece))
-	return piece, nil
-}
-
-// Skip implements [codec.Stream]. A reset costs less than reading on.
-func (s *stream) Skip() codec.Rest {
-	s.conn.mu.Lock()
-	defer s.conn.mu.Unlock()
-	for len(s.chunks) > 0 {
-		s.popLocked().Free()
-	}
-	if !s.released {
-		s.conn.returnWindowLocked(s.unread)
-	}
-	if s.unread = 0; s.gotEnd {
-		return codec.RestNone
-	}
-	s.conn.flushWindowLocked()
-	return codec.RestAbandon
-}
-
 // Upgrade implements [codec.Stream]. HTTP/2 has no 101 response.
 func (s *stream) Upgrade() io.ReadWriteCloser { return nil }
 
@@ -285,7 +199,7 @@ func (s *stream) Upgrade() io.ReadWriteCloser { return nil }
 func (s *stream) AwaitClose() {
 	s.conn.mu.Lock()
 	defer s.conn.mu.Unlock()
-	for !s.closed {
-		s.changed.Wait()
+	for s.err == nil && (s.state != closed || s.outflow.batch > s.conn.outflow.written) && s.conn.state < connBroken {
+		s.writable.Wait()
 	}
 }

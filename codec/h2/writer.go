@@ -1,119 +1,168 @@
 package h2
 
 import (
-	"net"
-	"os"
+	"encoding/binary"
 	"runtime"
+	"sync"
 	"time"
 
+	"golang.org/x/net/http2"
+
 	"github.com/sluice/sluice/codec"
-	"github.com/sluice/sluice/codec/buffer"
 	"github.com/sluice/sluice/codec/socket"
 )
 
+// maxKeptBatch is the largest batch whose space is recycled.
+const maxKeptBatch = 1 << 20
+
+type writerState uint8
+
 const (
-	// A batch that fills a TLS record gains nothing by waiting for more.
-	tlsRecordSize = socket.TLSRecordSize
-	// maxQueuedData is the size of batch at which uploads wait for the writer.
-	maxQueuedData = 240 << 10
-	// maxQueued is the size at which new requests go elsewhere.
-	maxQueued = 8 << 20
-	// blockedWrite is a duration that only a full send buffer explains.
-	blockedWrite = 50 * time.Millisecond
+	writerResting writerState = iota // there is no goroutine, and so no stack to pay for
+	writerRunning
+	writerGone // for good: a write has failed, or the connection has ended
 )
 
-// outbox is a connection as its framer's destination. The lock is held, and
-// writes cannot fail.
-type outbox Conn
-
-func (c *outbox) Write(p []byte) (int, error) {
-	if c.err != nil {
-		return len(p), nil
-	}
-	if c.out == nil {
-		c.out = buffer.Get(max(len(p), c.lastBatchSize))
-		c.hasOutput.Signal()
-	} else if len(p) > len(c.out.Room()) {
-		small := c.out
-		c.out = buffer.Get(2*len(small.B) + len(p))
-		c.out.B = append(c.out.B, small.B...)
-		small.Free()
-	}
-	c.out.B = append(c.out.B, p...)
-	return len(p), nil
+// A batch is the frames of one write. What goes into it is chosen under the
+// lock, and then encoded and copied outside it.
+type batch struct {
+	turns      []turn
+	firstID    uint32 // of the streams that it opens
+	frameSize  int
+	tableSizes []uint32 // for the encoder to apply first
+	out        []byte
+	block      []byte // scratch space for a header block
 }
 
-func (c *Conn) queuedLocked() int {
-	if c.out == nil {
-		return 0
-	}
-	return len(c.out.B)
+// A turn is one stream's part of a batch: its message, or a piece of its upload.
+type turn struct {
+	id      uint32
+	watcher codec.SendWatcher // if it ends the request
+
+	message   *message
+	increment int // to add to the stream's receive window
+
+	write    write
+	uploader *stream
 }
 
-// writeLoop is the only writer to the wire, so that a blocked write never
+var batches = sync.Pool{New: func() any { return new(batch) }}
+
+func (c *Conn) startWriterLocked() {
+	if c.outflow.writer == writerResting && (c.hasOutputLocked() || c.state == connClosed) {
+		c.outflow.writer = writerRunning
+		go c.runWriter(c.held > 1)
+	}
+}
+
+// runWriter is the only writer to the wire, so that a blocked write never
 // holds up a caller or the reader.
-func (c *Conn) writeLoop() {
-	defer close(c.writerDone)
-	for {
-		batch := c.takeBatch()
-		if batch == nil {
-			c.wire.Close()
-			return
-		}
-		started := c.clock()
-		if n, err := c.send(batch); err != nil {
-			c.writeFailed(n, err)
-			return
-		} else if n > tlsRecordSize && c.clock()-started > blockedWrite {
-			// The peer made room, though a ping may be stuck behind this upload.
-			c.signsOfLife.Add(1)
-		}
+func (c *Conn) runWriter(crowded bool) {
+	if crowded {
+		runtime.Gosched() // other callers are probably runnable: let them add their requests
 	}
-}
-
-// takeBatch waits for frames. It returns nil once the connection has ended.
-func (c *Conn) takeBatch() *buffer.Buffer {
+	b := batches.Get().(*batch)
+	var err error
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	for c.out == nil && c.err == nil {
-		c.hasOutput.Wait()
+	for err == nil && c.hasOutputLocked() {
+		err = c.writeBatchLocked(b)
 	}
-	if c.held > 1 && c.queuedLocked() < tlsRecordSize {
-		// Other callers are probably runnable: let them add their requests.
-		c.mu.Unlock()
-		runtime.Gosched()
-		c.mu.Lock()
+	last := err != nil || c.state == connClosed
+	c.outflow.writer = writerResting
+	if last {
+		c.outflow.writer = writerGone
 	}
-	batch := c.out
-	c.lastBatchSize = min(c.queuedLocked(), maxQueuedData)
-	c.out, c.queuedReplies = nil, 0
-	if c.err == nil {
-		c.batchesTaken++
+	c.shedIfIdleLocked()
+	c.mu.Unlock()
+	if cap(b.out) <= maxKeptBatch {
+		batches.Put(b)
 	}
-	c.canUpload.Broadcast()
-	return batch
+	if !last {
+		return
+	}
+	if err != nil {
+		// The reader ends the connection, after any responses or GOAWAY that have arrived.
+		c.wire.WriteFailed(err)
+	} else {
+		c.wire.Close()
+	}
+	close(c.writerDone)
+	c.report()
 }
 
-var errWriteTimeout = &net.OpError{Op: "write", Net: "tcp", Err: os.ErrDeadlineExceeded}
+// writeBatchLocked sends one batch. It releases the lock meanwhile.
+func (c *Conn) writeBatchLocked(b *batch) error {
+	f := &c.outflow
+	c.fillLocked(b)
+	if c.reports.told != c.capacityLocked() {
+		go c.report() // the owner may close the connection, which waits for the writer
+	}
+	c.mu.Unlock()
 
-// send writes and frees a batch.
-func (c *Conn) send(batch *buffer.Buffer) (sent int, err error) {
-	defer batch.Free()
+	if b.encode(c.encoder) {
+		c.mu.Lock()
+		f.copied = f.taken
+		b.wakeUploadersLocked(false)
+		c.mu.Unlock()
+	}
+	n, err := c.send(b.out)
+	for i := range b.turns {
+		if watcher := b.turns[i].watcher; watcher != nil && err == nil {
+			watcher.RequestSent()
+		}
+	}
+
+	c.mu.Lock()
+	if err == nil {
+		f.written = f.taken
+	} else {
+		if n == 0 {
+			f.unsentFrom = b.firstID
+		}
+		c.enterLocked(connBroken, codec.Broken, err)
+		c.eachStreamLocked(func(s *stream) { s.writable.Broadcast() })
+	}
+	b.wakeUploadersLocked(true)
+	clear(b.turns)
+	b.turns = b.turns[:0]
+	b.out = b.out[:0]
+	b.tableSizes = nil
+	return err
+}
+
+// wakeUploadersLocked wakes the callers whose wait may have ended now that
+// the batch is copied, or written.
+func (b *batch) wakeUploadersLocked(written bool) {
+	for i := range b.turns {
+		t := &b.turns[i]
+		s := t.uploader
+		switch {
+		case s == nil:
+		case s.err != nil, s.conn.state >= connBroken:
+			s.writable.Broadcast()
+		case t.write.last == written && !s.outflow.write.pending():
+			s.writable.Broadcast()
+		}
+	}
+}
+
+// send writes p to the wire.
+func (c *Conn) send(p []byte) (sent int, err error) {
 	timeout := c.config.WriteByteTimeout
 	if timeout <= 0 {
-		return c.wire.Write(batch.B)
+		return c.wire.Write(p)
 	}
 	// TLS cannot resume after a deadline, so progress is measured by the record.
 	stalled := time.AfterFunc(timeout, func() {
 		c.mu.Lock()
-		c.writeErr = errWriteTimeout
+		c.enterLocked(connBroken, codec.Broken, errWriteTimeout)
 		c.mu.Unlock()
 		c.wire.Abort()
 	})
-	for sent < len(batch.B) && err == nil {
+	for sent < len(p) && err == nil {
 		stalled.Reset(timeout)
 		var n int
-		n, err = c.wire.Write(batch.B[sent:min(sent+tlsRecordSize, len(batch.B))])
+		n, err = c.wire.Write(p[sent:min(sent+socket.TLSRecordSize, len(p))])
 		sent += n
 	}
 	if !stalled.Stop() {
@@ -122,19 +171,78 @@ func (c *Conn) send(batch *buffer.Buffer) (sent int, err error) {
 	return sent, err
 }
 
-// writeFailed leaves the reader a moment, since the server may have sent
-// responses or a GOAWAY before it closed.
-func (c *Conn) writeFailed(sent int, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.err != nil {
-		return
+// encode turns the turns into frames, and reports whether any was of an upload.
+func (b *batch) encode(e *encoder) (uploads bool) {
+	for _, size := range b.tableSizes {
+		e.setPeerTableSize(size)
 	}
-	if sent == 0 {
-		c.batchesTaken--
+	for i := range b.turns {
+		t := &b.turns[i]
+		if t.message != nil {
+			b.addMessage(e, t)
+		} else {
+			b.addWrite(e, t)
+			uploads = true
+		}
 	}
-	c.writeErr = err
-	c.stopLocked(codec.Broken)
-	c.health.linger = time.AfterFunc(lingerTime, func() { c.fail(err) })
-	c.canUpload.Broadcast()
+	return uploads
+}
+
+func (b *batch) addMessage(e *encoder, t *turn) {
+	m := t.message
+	b.addBlock(e, t.id, m.fields, m.whole && m.body == nil)
+	if m.body != nil {
+		b.addData(t.id, m.body.B, true)
+	}
+	m.free()
+	if t.increment > 0 {
+		b.addFrame(http2.FrameWindowUpdate, 0, t.id, binary.BigEndian.AppendUint32(b.block[:0], uint32(t.increment)))
+	}
+}
+
+func (b *batch) addWrite(e *encoder, t *turn) {
+	w := &t.write
+	hasTrailer := len(w.trailer) > 0
+	if len(w.data) > 0 || !hasTrailer {
+		b.addData(t.id, w.data, w.last && !hasTrailer)
+	}
+	if hasTrailer {
+		b.addBlock(e, t.id, w.trailer, true)
+	}
+}
+
+// addBlock adds a header block in as many frames as it needs.
+func (b *batch) addBlock(e *encoder, id uint32, fields []pair, endStream bool) {
+	b.block = e.encode(b.block[:0], fields)
+	block := b.block
+	kind := http2.FrameHeaders
+	var flags http2.Flags
+	if endStream {
+		flags = http2.FlagHeadersEndStream
+	}
+	for ; len(block) > b.frameSize; block = block[b.frameSize:] {
+		b.addFrame(kind, flags, id, block[:b.frameSize])
+		kind = http2.FrameContinuation
+		flags = 0
+	}
+	b.addFrame(kind, flags|http2.FlagHeadersEndHeaders, id, block)
+}
+
+func (b *batch) addData(id uint32, data []byte, endStream bool) {
+	for ; len(data) > b.frameSize; data = data[b.frameSize:] {
+		b.addFrame(http2.FrameData, 0, id, data[:b.frameSize])
+	}
+	var flags http2.Flags
+	if endStream {
+		flags = http2.FlagDataEndStream
+	}
+	b.addFrame(http2.FrameData, flags, id, data)
+}
+
+// addFrame does without a Framer, which would copy the payload a second time.
+func (b *batch) addFrame(kind http2.FrameType, flags http2.Flags, id uint32, payload []byte) {
+	n := len(payload)
+	b.out = append(b.out, byte(n>>16), byte(n>>8), byte(n), byte(kind), byte(flags))
+	b.out = binary.BigEndian.AppendUint32(b.out, id)
+	b.out = append(b.out, payload...)
 }

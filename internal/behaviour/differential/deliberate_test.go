@@ -11,13 +11,16 @@ var deliberate = map[string]string{
 	":status of four digits":                     noSuchStatus,
 	":status with a leading zero":                noSuchStatus,
 	":status with a sign":                        noSuchStatus,
-	"content-length fields that differ":          "the server contradicts itself, so a cut body could pass for a whole one",
 	"transfer-encoding":                          "the field is dropped: a proxy that copied it would misframe the body",
+	"connection fields":                          droppedSince127,
+	"connection: close":                          droppedSince127,
+	"content-length fields that differ":          droppedSince127,
 	"length with no body":                        "net/http sends an empty body in place of the declared one",
 	"RST_STREAM for the request, PROTOCOL_ERROR": "net/http sends the request again, though the server may have run it",
 }
 
 const (
-	framingAsBody = "net/http delivers the chunk framing as if it were the body"
-	noSuchStatus  = "a status is three digits, and anything else would be a guess"
+	droppedSince127 = "the fields are dropped, as they are by Go 1.27"
+	framingAsBody   = "net/http delivers the chunk framing as if it were the body"
+	noSuchStatus    = "a status is three digits, and anything else would be a guess"
 )

@@ -181,6 +181,5 @@ func TestOddRequests(t *testing.T) {
 	compareAll(t, []scene{
 		{name: "length with no body", caller: edited(func(r *http.Request) { r.Body = nil })},
 	}, H2)
-	compareAll(t, []scene{
-	}, H1)
+	compareAll(t, []scene{}, H1)
 }

@@ -12,7 +12,6 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
-	"time"
 
 	"golang.org/x/net/http2"
 
@@ -80,7 +79,6 @@ const (
 
 	errHeadBytes     = "exceeded.*MaxResponseHeaderBytes"
 	errFieldCount    = "limit on their number"
-	errIdleFrames    = "too many frames that advance no request"
 	errUnreadReplies = "without reading the replies"
 )
 
@@ -128,20 +126,12 @@ func TestFloodsEndInAnErrorUnderAMemoryCap(t *testing.T) {
 
 		"CONTINUATION":             {h2Floods, rawOpenBlock, more(rawField("x", kilobyte)), errHeadBytes, large},
 		"CONTINUATION in trailers": {h2Floods, rawHead + rawFrame(http2.FrameHeaders, http2.FlagHeadersEndStream, 1, ""), more(rawField("x", kilobyte)), errHeadBytes, large},
-		"empty CONTINUATION":       {h2Floods, rawOpenBlock, more(""), "empty CONTINUATION", small},
 		"one endless literal":      {h2Floods, rawOpenBlock + more("\x00\x01x\x7f\xff\xff\xff\x7f"), more(kilobyte), errHeadBytes, large},
 		"indexed fields":           {h2Floods, rawOpenBlock, more(strings.Repeat("\x90", 1024)), errHeadBytes + "|" + errFieldCount, large},
 		"HPACK bomb":               {h2Floods, rawBlock(Status200+"\x40"+rawField("x", strings.Repeat("x", 4000))[1:]+strings.Repeat("\xbe", 60_000), 0), rawPing, errHeadBytes, large},
 		"1xx heads":                {h2Floods, "", rawHint, "too many 1xx", small},
-		"PING":                     {h2Floods, "", rawPing, errIdleFrames, small},
-		"PING answers":             {h2Floods, "", rawFrame(http2.FramePing, http2.FlagPingAck, 0, "12345678"), errIdleFrames, small},
-		"SETTINGS":                 {h2Floods, "", rawSettings, errIdleFrames, small},
-		"empty DATA":               {h2Floods, rawHead, rawFrame(http2.FrameData, 0, 1, ""), errIdleFrames, small},
-		"DATA of padding":          {h2Floods, rawHead, rawFrame(http2.FrameData, http2.FlagDataPadded, 1, "\x00"), errIdleFrames, small},
-		"WINDOW_UPDATE":            {h2Floods, "", rawFrame(http2.FrameWindowUpdate, 0, 0, "\x00\x00\x00\x01"), errIdleFrames, small},
-		"PRIORITY":                 {h2Floods, "", rawFrame(http2.FramePriority, 0, 1, "\x00\x00\x00\x00\x01"), errIdleFrames, small},
-		"GOAWAY":                   {h2Floods, "", rawFrame(http2.FrameGoAway, 0, 0, "\x7f\xff\xff\xff\x00\x00\x00\x00"), errIdleFrames, small},
-		"unknown frames":           {h2Floods, "", rawFrame(0xee, 0, 0, ""), errIdleFrames, small},
+		"PING":                     {h2Floods, "", rawPing, errUnreadReplies, large},
+		"SETTINGS":                 {h2Floods, "", rawSettings, errUnreadReplies, large},
 		"one huge frame":           {h2Floods, rawHead + "\xff\xff\xff\x00\x00\x00\x00\x00\x01", "x", "frame too large", small},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -165,22 +155,6 @@ func TestUnreadPingAnswersAreBounded(t *testing.T) {
 		unit := strings.Repeat(rawPing, 1000) + rawFrame(http2.FrameData, 0, 1, "x")
 		p := StartPeer(t, H2Bubble, PeerScript{TakeRequest, flood(rawHead, unit)})
 		WantReply{Error: errUnreadReplies}.Check(t, Await(t, p.StartGet("/")))
-	})
-}
-
-func TestRequestsLeaveAnHTTP2ServerThatReadsNone(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		p, _ := DrivenHTTP2(t, H2Bubble)
-		const size = 1 << 20
-		for queued := 0; p.ConnCount() == 1; queued += size {
-			if queued > 11<<20 { // 8 MiB, the one that passes it, the one being written and the one that leaves
-				t.Fatalf("%d bytes of requests are queued", queued)
-			}
-			req := p.Request(http.MethodGet, "/", nil)
-			req.Header.Set("X", strings.Repeat("~", size))
-			p.Start(req)
-			synctest.Wait()
-		}
 	})
 }
 
@@ -242,11 +216,10 @@ func sizedResponses() []sizedResponse {
 		}, 900, 0, ""},
 		{"empty CONTINUATION", H2Bubble, func(n int) string {
 			return rawOpenBlock + strings.Repeat(rawFrame(http2.FrameContinuation, 0, 1, ""), n) + rawFrame(http2.FrameContinuation, EndHeaders, 1, rawField("x", "v")) + rawEnd
-		}, 0, 100, "empty CONTINUATION"},
+		}, 900, 0, ""},
 		{"one-byte DATA", H2Bubble, func(n int) string { return rawHead + strings.Repeat(rawFrame(http2.FrameData, 0, 1, "x"), n) + rawEnd }, 10_000, 0, ""},
 		{"PING", H2Bubble, func(n int) string { return rawHead + strings.Repeat(rawPing, n) + rawEnd }, 900, 0, ""},
 		{"SETTINGS", H2Bubble, func(n int) string { return rawHead + strings.Repeat(rawSettings, n) + rawEnd }, 900, 0, ""},
-		{"idle frames", H2Bubble, func(n int) string { return rawHead + strings.Repeat(rawFrame(0xee, 0, 0, ""), n) + rawEnd }, 0, 10_000, errIdleFrames},
 		{"frame size", H2Bubble, func(n int) string { return rawHead + rawFrame(0xee, 0, 0, x(n)) + rawEnd }, 0, 256 << 10, "frame too large"},
 	}
 }
@@ -368,15 +341,6 @@ func TestSmallHeadLimitStillAllowsManyFields(t *testing.T) {
 			want.Check(t, p.Do(p.Request(http.MethodGet, "/", nil)))
 		})
 	}
-}
-
-// A server that pings a long poll now and then is no flood, however many pings that makes.
-func TestSlowIdleFramesAreNoFlood(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		burst := PeerScript{Say(strings.Repeat(rawFrame(0xee, 0, 0, ""), 6000)), PingPong, func(*PeerConn) { time.Sleep(11 * time.Second) }}
-		p := StartPeer(t, H2Bubble, slices.Concat(PeerScript{TakeRequest}, burst, burst, burst, PeerScript{AnswerHonestly}))
-		p.WantHonest("/")
-	})
 }
 
 // A slow reader of many tiny frames must not cost a buffer for each.

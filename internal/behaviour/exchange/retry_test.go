@@ -78,7 +78,7 @@ func resendCases() []resendCase {
 		{name: "no status", media: H2Media, fault: PeerScript{SendLast("a", "b")}, want: AnyFailure},
 	}
 	for code := http2.ErrCodeNo; code <= http2.ErrCodeHTTP11Required+1; code++ {
-		if code != http2.ErrCodeRefusedStream {
+		if code != http2.ErrCodeRefusedStream && code != http2.ErrCodeHTTP11Required {
 			cases = append(cases, resendCase{
 				name: "reset with " + code.String(), media: []Medium{H2Bubble}, fault: PeerScript{SendReset(code)},
 				want: WantReply{Error: "^stream error: .*; " + code.String() + "; received from peer$"},
@@ -367,13 +367,13 @@ func TestRetriesHaveABudgetAndBackOff(t *testing.T) {
 				arrivals := make(chan time.Time, 1000)
 				note := func(*PeerConn) { arrivals <- time.Now() }
 				p := StartPeer(t, H2Bubble).OnOtherConns(Forever(TakeRequest, note, turnAway))
-				got := p.Do(p.Request(http.MethodPost, "/", strings.NewReader("payload")))
+				got := p.Do(p.Request(http.MethodPost, "/", strings.NewReader("payload")).WithContext(t.Context()))
 				AnyFailure.Check(t, got)
 				if !sluice.Unsent(got.Err) {
 					t.Errorf("Unsent(%v) is false after nothing but refusals", got.Err)
 				}
-				if len(arrivals) != 8 {
-					t.Fatalf("%d attempts, want the first and 7 retries", len(arrivals))
+				if retries := map[string]int{"REFUSED_STREAM": 14, "GOAWAY": 7}[name]; len(arrivals) != 1+retries {
+					t.Fatalf("%d attempts, want the first and %d retries", len(arrivals), retries)
 				}
 				// The clock is the bubble's, so these are the transport's own waits.
 				last := <-arrivals

@@ -223,72 +223,90 @@ func TestHTTP2PaddingReturnsTheStreamsWindow(t *testing.T) {
 func TestHTTP2DataBeyondTheWindowIsAnError(t *testing.T) {
 	EachMedium(t, H2Media, func(t *testing.T, m Medium) {
 		p, c := DrivenHTTP2(t, m)
+		// Up to the size of net/http's window, a server that ignores ours does no harm.
+		allowed := slices.Repeat(PeerScript{SendRawData(string(LargeUpload[:InitialFrameSize]))}, 4<<20/InitialFrameSize)
 		head := p.Open(p.Request(http.MethodGet, "/", nil))
-		c.Play(TakeRequest, SendOK(), fillWindow, SendRawData("x"))
-		c.UntilClosedOr(func() bool { return c.Request.Reset != nil || c.GoAway != nil })
-		WantReply{Error: "FLOW_CONTROL_ERROR"}.Check(t, Await(t, head).Finish())
+		c.Play(TakeRequest, SendOK(), Together(allowed...), SendRawData("x"), AwaitReset(http2.ErrCodeFlowControl))
+		got := Await(t, head).Finish()
+		WantReply{Error: "FLOW_CONTROL_ERROR"}.Check(t, got)
+		AssertEqual(t, "bytes before the error", len(got.Body), 4<<20)
 	})
 }
 
-// A stream whose reader keeps up gets a wider window, and its reader may then stop.
-func TestHTTP2WideWindowsAreBounded(t *testing.T) {
-	const perStream, shared, streams = 32 << 20, 64 << 20, 24
-	synctest.Test(t, func(t *testing.T) {
-		p, c := DrivenHTTP2(t, H2Bubble)
-		total := 0
-		for range streams {
-			head := p.Open(p.Request(http.MethodGet, "/", nil))
-			c.Play(TakeRequest, SendOK())
-			res := Await(t, head).Response
-			defer res.Body.Close()
-			const read = 1 << 20
-			go io.CopyN(io.Discard, res.Body, read)
-			c.Play(SendData(string(LargeUpload[:read])))
-			c.Quiesce()
-			if c.Room() > perStream+unreadPerStream {
-				t.Errorf("one stream's window is %d", c.Room())
-			}
-			total += c.Room()
-		}
-		if total <= streams*unreadPerStream || total > streams*unreadPerStream+shared {
-			t.Errorf("the windows add up to %d, want them widened by at most %d", total, shared)
-		}
-	})
+// widened opens a stream whose reader keeps up with 300 KB and then stops.
+func widened(t *testing.T, p *Peer, c *PeerConn) io.Reader {
+	const size = 300_000
+	head := p.Open(p.Request(http.MethodGet, "/", nil))
+	c.Play(TakeRequest, SendOK())
+	body := Await(t, head).Response.Body
+	t.Cleanup(func() { body.Close() })
+	go io.CopyN(io.Discard, body, size)
+	c.Play(SendData(string(LargeUpload[:size])))
+	c.Quiesce()
+	return body
 }
 
-// Streams that were fast once must not keep the shared budget from those that are fast now.
-func TestHTTP2SlowStreamGivesItsWideWindowBack(t *testing.T) {
+func TestHTTP2QuietStreamsKeepNoWindowFromOthers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p, c := DrivenHTTP2(t, H2Bubble)
-		head := p.Open(p.Request(http.MethodGet, "/", nil))
+		const roundTrip, size = 90 * time.Millisecond, 20_000_000
+		p := StartPeer(t, H2Bubble, PeerScript{func(*PeerConn) { time.Sleep(roundTrip) }, ServeOne, HandOver})
+		p.WantHonest("/warm")
+		c := p.Accept()
+		for range 20 {
+			widened(t, p, c)
+		}
+		done := FetchInBackground(&http.Client{Transport: p.Transport}, p.Request(http.MethodGet, "/", nil))
 		c.Play(TakeRequest, SendOK())
-		res := Await(t, head).Response
-		defer res.Body.Close()
-		go io.Copy(io.Discard, res.Body)
-		c.Play(SendData(string(LargeUpload[:1<<20])))
-		if c.Quiesce(); c.Room() <= unreadPerStream {
-			t.Fatalf("a fast stream's window is only %d", c.Room())
+		trips := 0
+		for ; c.Request.Flow.Sent < size; trips++ {
+			time.Sleep(roundTrip)
+			for left := c.Room(); left > 0; left -= InitialFrameSize {
+				c.WriteData(LargeUpload[:min(left, InitialFrameSize)], nil)
+				synctest.Wait()
+			}
+			c.Quiesce()
 		}
-		for range 40 {
-			time.Sleep(time.Second)
-			c.Play(SendData(string(LargeUpload[:128<<10])))
-		}
-		if c.Quiesce(); c.Room() > unreadPerStream {
-			t.Errorf("a slow stream's window is still %d", c.Room())
+		c.Play(EndStream)
+		if err := Await(t, done); err != nil || trips > 4 {
+			t.Errorf("the download took %d round trips, and ended with %v", trips, err)
 		}
 	})
 }
 
-// A server that reads an upload in small pieces may return window for each.
-func TestHTTP2EarnedWindowUpdatesAreNoFlood(t *testing.T) {
+func TestHTTP2WindowsNarrowWhileTooMuchIsBuffered(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const size, piece = 4 << 20, 256
-		p, c := DrivenHTTP2(t, H2Bubble, StreamWindow(size))
-		c.Play(BeStingy, GrantConn(size))
-		reply := p.Start(p.Request(http.MethodPost, "/", bytes.NewReader(LargeUpload[:size])))
-		c.Play(TakeRequest)
-		c.Play(slices.Repeat(PeerScript{GrantConn(piece)}, size/piece)...)
-		c.Play(AnswerWith(200, "ok"))
-		WantReply{Body: "ok"}.Check(t, Await(t, reply))
+		p, c := DrivenHTTP2(t, H2Bubble)
+		first := widened(t, p, c)
+		firstRequest := c.Request
+		for buffered := 0; buffered < 65<<20; buffered += c.Request.Flow.Sent - 300_000 {
+			widened(t, p, c)
+			c.Play(fillWindow)
+		}
+		if widened(t, p, c); c.Room() > unreadPerStream {
+			t.Errorf("over the budget, a new stream's window grew to %d", c.Room())
+		}
+		go io.Copy(io.Discard, first)
+		c.PlayOn(firstRequest, SendData(string(LargeUpload[:5<<20])))
+		if c.Quiesce(); c.Room() > unreadPerStream {
+			t.Errorf("over the budget, a wide window stayed at %d", c.Room())
+		}
 	})
+}
+
+func TestHTTP2FinishedResponsesHoldNoStreamOrWindow(t *testing.T) {
+	for _, strict := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			p := StartPeer(t, H2Bubble, PeerScript{Greet(MaxStreams(2))})
+			p.Transport.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerConnection: 64 << 10, StrictMaxConcurrentRequests: strict}
+			p.Transport.MaxConnsPerHost = 1
+			payload := countingText(30_000)
+			var unread []PeerReply
+			for range 100 {
+				unread = append(unread, Await(t, p.Open(p.Request(http.MethodPost, "/", strings.NewReader(payload)))))
+			}
+			for _, reply := range unread {
+				WantReply{Body: "/" + payload}.Check(t, reply.Finish())
+			}
+		})
+	}
 }

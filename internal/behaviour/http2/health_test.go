@@ -1,6 +1,7 @@
 package http2_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"net/http"
@@ -31,14 +32,10 @@ func TestSilentConnectionLeavesThePoolAfterATimeout(t *testing.T) {
 		time.Sleep(600 * time.Millisecond)
 		p.WantNext(false)
 
-		time.Sleep(14 * time.Second)
+		time.Sleep(50 * time.Second)
 		if len(bystander) > 0 {
-			t.Fatal("the connection was closed before PingTimeout")
+			t.Fatalf("an unanswered ping ended a request: %v", (<-bystander).Err)
 		}
-		time.Sleep(time.Second)
-		WithoutWaiting(t, "a request on a lost connection", func() {
-			WantReply{Error: "http2: client connection lost"}.Check(t, <-bystander)
-		})
 	})
 }
 
@@ -47,10 +44,10 @@ func TestSilentConnectionLeavesThePoolAfterLongSilence(t *testing.T) {
 		p := StartPeer(t, H2Bubble, PeerScript{ServeOne, AwaitSettingsAck, GoDeaf, IgnoreRequests})
 		p.WantHonest("/warm")
 		time.Sleep(11 * time.Second)
-		first := p.StartGet("/first")
+		p.StartGet("/first")
 		time.Sleep(600 * time.Millisecond)
 		p.WantNext(false)
-		WantReply{Body: "/first"}.Check(t, Await(t, first))
+		p.WantArrivals("/first", 0)
 	})
 }
 
@@ -81,7 +78,7 @@ func TestLiveConnectionIsKeptAndRarelyPinged(t *testing.T) {
 			for range 50 {
 				giveUpAfter(p, time.Second)
 			}
-		}, 3, 4},
+		}, 2, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -123,13 +120,63 @@ func TestDistantServerGetsFourRoundTripsToAnswerAPing(t *testing.T) {
 	}
 }
 
-func TestLateAnswerToAPingSparesRunningRequests(t *testing.T) {
+// Node answers no ping while a handler keeps it busy.
+func TestBusyServerFinishesItsRequestAndIsThenLeft(t *testing.T) {
+	for _, method := range []string{http.MethodGet, http.MethodPost} {
+		synctest.Test(t, func(t *testing.T) {
+			p, c := DrivenHTTP2(t, H2Bubble)
+			time.Sleep(11 * time.Second)
+			reply := p.Start(p.Request(method, "/slow", nil))
+			time.Sleep(17 * time.Second)
+			c.Play(ServeOne)
+			WantReply{Body: "/slow"}.Check(t, Await(t, reply))
+			p.WantArrivals("/slow", 0)
+			c.Play(AwaitClose)
+		})
+	}
+}
+
+func TestSlowUploadOutlastsAnUnansweredPing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		pause := func(*PeerConn) { time.Sleep(14 * time.Second) }
-		p := StartPeer(t, H2Bubble, PeerScript{ServeOne, AwaitSettingsAck, pause, TakeRequest, PingPong, pause, pause, AnswerHonestly})
-		p.WantHonest("/warm")
+		const size, perSecond = 1_000_000, 50_000
+		p, c := DrivenHTTP2(t, H2Bubble, StreamWindow(size))
+		c.Play(BeStingy, GoDeaf, GrantConn(size), PingPong)
 		time.Sleep(11 * time.Second)
-		WantReply{Body: "/slow"}.Check(t, p.Do(p.Request(http.MethodPost, "/slow", nil)))
+		reply := p.Start(p.Request(http.MethodPost, "/upload", bytes.NewReader(LargeUpload[:size])))
+		c.Play(TakeHead)
+		for read := perSecond; read <= size; read += perSecond {
+			time.Sleep(time.Second)
+			c.Play(AwaitUpload(read))
+		}
+		c.Play(TakeBody, AnswerWith(200, "ok"))
+		WantReply{Body: "ok"}.Check(t, Await(t, reply))
+		p.WantArrivals("/upload", 0)
+	})
+}
+
+func TestLateSettingsFailNoRequest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := StartPeer(t, H2Bubble, PeerScript{func(*PeerConn) { time.Sleep(20 * time.Second) }})
+		p.WantHonest("/")
+		p.WantArrivals("/", 0)
+	})
+}
+
+// The server forgives earlier pings when it sends a response, not when the client reads it.
+func TestPingThatCrossesAResponseStillCounts(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, c := DrivenHTTP2(t, H2Bubble)
+		reply := p.StartGet("/")
+		c.Play(TakeRequest)
+		giveUpAfter(p, time.Second)
+		c.Play(AnswerHonestly) // before it reads the ping
+		WantReply{Body: "/"}.Check(t, Await(t, reply))
+		for range 5 {
+			c.Quiesce()
+			giveUpAfter(p, time.Second)
+		}
+		c.Quiesce()
+		AssertEqual(t, "pings since the response", c.Pings, 2)
 	})
 }
 
@@ -150,14 +197,11 @@ func TestPeriodicPingsOnRequest(t *testing.T) {
 	})
 }
 
-func TestLostPingIsRetriedUnlessHealthChecksAreConfigured(t *testing.T) {
-	for interval, want := range map[time.Duration]WantReply{0: {Body: "/"}, time.Minute: {Error: "http2: client connection lost"}} {
-		synctest.Test(t, func(t *testing.T) {
-			p := StartPeer(t, H2Bubble, PeerScript{ServeOne, GoDeaf, IgnoreRequests})
-			p.Transport.HTTP2 = &http.HTTP2Config{SendPingTimeout: interval}
-			p.WantHonest("/warm")
-			time.Sleep(20 * time.Second)
-			want.Check(t, p.Do(p.Request(http.MethodGet, "/", nil)))
-		})
-	}
+func TestLostHealthCheckIsNotRetried(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := StartPeer(t, H2Bubble, PeerScript{ServeOne, GoDeaf, IgnoreRequests})
+		p.Transport.HTTP2 = &http.HTTP2Config{SendPingTimeout: 5 * time.Second}
+		p.WantHonest("/warm")
+		WantReply{Error: "http2: client connection lost"}.Check(t, p.Do(p.Request(http.MethodGet, "/", nil)))
+	})
 }

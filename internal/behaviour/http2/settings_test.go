@@ -62,8 +62,7 @@ func TestHTTP2ConfigIsAdvertised(t *testing.T) {
 				t.Errorf("%v = %d (sent: %t), want %d", id, got, sent, want)
 			}
 		}
-		const initialWindow = 65_535
-		AssertEqual(t, "connection window", initialWindow+skipToFrame[*http2.WindowUpdateFrame](t, peer).Increment, 1_234_567)
+		AssertEqual(t, "connection window, beyond the initial one", skipToFrame[*http2.WindowUpdateFrame](t, peer).Increment, 1_234_567)
 	})
 }
 
