@@ -3,7 +3,7 @@ MODULES     := . otelsluice decoders/brotli interop bench
 STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 FUZZTIME    ?= 10m
 
-.PHONY: test demo race portable lint cross conformance interop bench soak fuzz
+.PHONY: test demo race portable standard lint cross conformance interop bench soak fuzz
 
 test:
 	go test ./...
@@ -22,6 +22,10 @@ race:
 portable:
 	go test -tags sluice_portable ./...
 
+# The behaviour tests again, through Transport.Standard.
+standard:
+	SLUICE_TEST_VIA=standard go test . ./internal/behaviour/...
+
 lint:
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt: $$unformatted"; exit 1; }
 	set -e; for m in $(MODULES); do (cd $$m; go vet ./...; go run $(STATICCHECK) ./...); done
@@ -32,6 +36,8 @@ cross:
 	GOOS=darwin GOARCH=arm64 go vet ./...
 	GOOS=windows GOARCH=amd64 go vet ./...
 	GOOS=linux GOARCH=386 go vet ./...
+	GOOS=plan9 GOARCH=amd64 go build . ./decoders/zstd
+	GOOS=js GOARCH=wasm go build . ./decoders/zstd
 
 conformance:
 	go run -C interop ./conformance $(ARGS) ..

@@ -13,6 +13,7 @@ import (
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
+	"github.com/sluice/sluice/internal/stdlib"
 	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
 )
@@ -33,6 +34,11 @@ func (t *Transport) routeDialer() *route.Dialer {
 	}
 	if t.Dialer != nil {
 		d.Net = *t.Dialer
+	}
+	// With the net.Dialer behind such a function in hand, sluice can race routes as it does for Dialer.
+	if plain := stdlib.DialerOf(t.DialContext); plain != nil {
+		d.Net = *plain
+		d.DialContext = nil
 	}
 	if d.ConnectHeader == nil {
 		header := t.ProxyConnectHeader.Clone()

@@ -5,47 +5,31 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"reflect"
 	"slices"
+
+	"github.com/sluice/sluice/internal/stdlib"
 )
 
 // From returns a transport with a copy of src's configuration, and none of its
 // connections or registered protocols. Finish configuring src first.
-func From(src *http.Transport) *Transport {
-	// src.Clone would set up net/http's HTTP/2, which modifies src's TLS configuration.
-	shallow := &Transport{
-		Proxy:                  src.Proxy,
-		OnProxyConnectResponse: src.OnProxyConnectResponse,
-		DialContext:            src.DialContext,
-		DialTLSContext:         src.DialTLSContext,
-		TLSClientConfig:        src.TLSClientConfig,
-		TLSHandshakeTimeout:    src.TLSHandshakeTimeout,
-		DisableKeepAlives:      src.DisableKeepAlives,
-		DisableCompression:     src.DisableCompression,
-		MaxIdleConns:           src.MaxIdleConns,
-		MaxIdleConnsPerHost:    src.MaxIdleConnsPerHost,
-		MaxConnsPerHost:        src.MaxConnsPerHost,
-		IdleConnTimeout:        src.IdleConnTimeout,
-		ResponseHeaderTimeout:  src.ResponseHeaderTimeout,
-		ExpectContinueTimeout:  src.ExpectContinueTimeout,
-		TLSNextProto:           src.TLSNextProto,
-		ProxyConnectHeader:     src.ProxyConnectHeader,
-		GetProxyConnectHeader:  src.GetProxyConnectHeader,
-		MaxResponseHeaderBytes: src.MaxResponseHeaderBytes,
-		WriteBufferSize:        src.WriteBufferSize,
-		ReadBufferSize:         src.ReadBufferSize,
-		ForceAttemptHTTP2:      src.ForceAttemptHTTP2,
-		HTTP2:                  http2ConfigOf(src),
-		Protocols:              src.Protocols,
-	}
+func From(src *http.Transport) *Transport { return sharingFieldsOf(src).Clone() }
+
+// sharingFieldsOf is From without the deep copy. It avoids src.Clone, which
+// would set up net/http's HTTP/2 and so modify src's TLS configuration.
+func sharingFieldsOf(src *http.Transport) *Transport {
+	t := new(Transport)
+	copyFields(t, src)
+	t.HTTP2 = stdlib.HTTP2Config(src)
 	//lint:ignore SA1019 programs still set these.
 	dial, dialTLS := src.Dial, src.DialTLS
-	if shallow.DialContext == nil && dial != nil {
-		shallow.DialContext = ignoringContext(dial)
+	if t.DialContext == nil && dial != nil {
+		t.DialContext = ignoringContext(dial)
 	}
-	if shallow.DialTLSContext == nil && dialTLS != nil {
-		shallow.DialTLSContext = ignoringContext(dialTLS)
+	if t.DialTLSContext == nil && dialTLS != nil {
+		t.DialTLSContext = ignoringContext(dialTLS)
 	}
-	return shallow.Clone()
+	return t
 }
 
 func ignoringContext(dial func(network, addr string) (net.Conn, error)) func(context.Context, string, string) (net.Conn, error) {
@@ -54,41 +38,24 @@ func ignoringContext(dial func(network, addr string) (net.Conn, error)) func(con
 
 // Clone returns a transport with a deep copy of t's exported fields and a pool of its own.
 func (t *Transport) Clone() *Transport {
-	return &Transport{
-		Proxy:                  t.Proxy,
-		OnProxyConnectResponse: t.OnProxyConnectResponse,
-		DialContext:            t.DialContext,
-		DialTLSContext:         t.DialTLSContext,
-		TLSClientConfig:        t.TLSClientConfig.Clone(),
-		TLSHandshakeTimeout:    t.TLSHandshakeTimeout,
-		DisableKeepAlives:      t.DisableKeepAlives,
-		DisableCompression:     t.DisableCompression,
-		MaxIdleConns:           t.MaxIdleConns,
-		MaxIdleConnsPerHost:    t.MaxIdleConnsPerHost,
-		MaxConnsPerHost:        t.MaxConnsPerHost,
-		IdleConnTimeout:        t.IdleConnTimeout,
-		ResponseHeaderTimeout:  t.ResponseHeaderTimeout,
-		ExpectContinueTimeout:  t.ExpectContinueTimeout,
-		TLSNextProto:           maps.Clone(t.TLSNextProto),
-		ProxyConnectHeader:     t.ProxyConnectHeader.Clone(),
-		GetProxyConnectHeader:  t.GetProxyConnectHeader,
-		MaxResponseHeaderBytes: t.MaxResponseHeaderBytes,
-		WriteBufferSize:        t.WriteBufferSize,
-		ReadBufferSize:         t.ReadBufferSize,
-		ForceAttemptHTTP2:      t.ForceAttemptHTTP2,
-		HTTP2:                  copyOf(t.HTTP2),
-		Protocols:              copyOf(t.Protocols),
+	clone := new(Transport)
+	copyFields(clone, t)
+	clone.TLSClientConfig = t.TLSClientConfig.Clone()
+	clone.TLSNextProto = maps.Clone(t.TLSNextProto)
+	clone.ProxyConnectHeader = t.ProxyConnectHeader.Clone()
+	clone.HTTP2 = copyOf(t.HTTP2)
+	clone.Protocols = copyOf(t.Protocols)
+	clone.Dialer = copyOf(t.Dialer)
+	clone.Decoders = slices.Clone(t.Decoders)
+	return clone
+}
 
-		Dialer:              copyOf(t.Dialer),
-		Resolver:            t.Resolver,
-		Balance:             t.Balance,
-		CoalesceConnections: t.CoalesceConnections,
-		MaxConnLifetime:     t.MaxConnLifetime,
-		MaxQueuedPerHost:    t.MaxQueuedPerHost,
-		BodyIdleTimeout:     t.BodyIdleTimeout,
-		Decoders:            slices.Clone(t.Decoders),
-		LeakStacks:          t.LeakStacks,
-		OnConnEvent:         t.OnConnEvent,
+// copyFields sets each exported field of dst to src's field of the same name, if it has one.
+func copyFields[D, S Transport | http.Transport](dst *D, src *S) {
+	for field, to := range reflect.ValueOf(dst).Elem().Fields() {
+		if from := reflect.ValueOf(src).Elem().FieldByName(field.Name); field.IsExported() && from.IsValid() {
+			to.Set(from)
+		}
 	}
 }
 

@@ -37,6 +37,9 @@ func (b *retryBudget) decide(r allocation.Report, replayable bool) retryVerdict 
 	switch {
 	case r.Final:
 		return retryVerdict{}
+	case unanswered && errors.Is(r.Err, codec.ErrConnectionLost):
+		// Who sets SendPingTimeout has bounded the wait, and looks for this error.
+		return retryVerdict{}
 	case r.Progress == codec.TurnedOver, r.Progress == codec.Unsent && r.Pooled:
 		b.turnovers++
 		return retryVerdict{again: b.turnovers <= maxTurnovers}

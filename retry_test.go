@@ -27,6 +27,7 @@ func TestFirstRetryDecision(t *testing.T) {
 		"refused":                             {report{Progress: codec.Refused}, always},
 		"nothing is known":                    {report{Pooled: true, HasAlternative: true}, never},
 		"HTTP/1.1 required, perhaps too late": {report{Progress: codec.Unanswered, Err: codec.ErrHTTP1Required}, ifReplayable},
+		"a configured ping was lost":          {report{Progress: codec.Unanswered, Pooled: true, Err: codec.ErrConnectionLost}, never},
 		"turned over":                         {report{Progress: codec.TurnedOver}, always},
 		"busy":                                {report{Progress: codec.Busy}, always},
 		"unanswered, pooled":                  {report{Progress: codec.Unanswered, Pooled: true}, ifReplayable},

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/url"
 	"time"
 
 	"github.com/sluice/sluice/allocation"
@@ -14,33 +15,74 @@ import (
 // RoundTrip implements [http.RoundTripper]. The connection or stream is held
 // until the response's body is read to its end or closed.
 func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	e := t.engine()
+	t.engine()
+	if t.settings.detailedErrors {
+		return t.roundTripInDetail(req)
+	}
+	resp, end := t.roundTrip(req)
+	if end.err != nil {
+		return resp, mark(req.Context(), end.err, end.isUnsent(req))
+	}
+	return resp, nil
+}
+
+// roundTripInDetail is RoundTrip under DetailedErrors.
+func (t *Transport) roundTripInDetail(req *http.Request) (*http.Response, error) {
+	d := describer{settings: &t.settings, began: time.Now()}
+	if req.URL != nil {
+		d.origin = url.URL{Scheme: req.URL.Scheme, Host: req.URL.Host}
+	}
+	resp, end := t.roundTrip(req)
+	d.place = end.call.Place()
+	if end.err != nil {
+		d.unsent = end.isUnsent(req)
+		return resp, d.describe(end.err)
+	}
+	// An upgraded connection is the caller's own, and a registered protocol's body is not ours.
+	if _, upgraded := resp.Body.(io.Writer); end.call != nil && !upgraded && resp.Body != http.NoBody {
+		d.place.Phase = PhaseBody
+		resp.Body = &describedBody{resp.Body, d}
+	}
+	return resp, nil
+}
+
+// An ending is how a request left roundTrip.
+type ending struct {
+	err        error
+	mayHaveRun bool
+	call       *allocation.Call // nil if it was never begun
+}
+
+func (e ending) isUnsent(req *http.Request) bool {
+	// After a redirect, the request that the caller made has been processed.
+	return !e.mayHaveRun && req.Response == nil
+}
+
+func (t *Transport) roundTrip(req *http.Request) (*http.Response, ending) {
 	body := req.Body
 	switch {
 	case t.settings.err != nil:
-		return nil, reject(req, body, t.settings.err)
+		return nil, reject(body, t.settings.err)
 	case req.URL == nil:
-		return nil, reject(req, body, errors.New("http: nil Request.URL"))
+		return nil, reject(body, errors.New("http: nil Request.URL"))
 	case req.Header == nil:
-		return nil, reject(req, body, errors.New("http: nil Request.Header"))
+		return nil, reject(body, errors.New("http: nil Request.Header"))
 	}
 	if protocols := t.registered.Load(); protocols != nil && (*protocols)[req.URL.Scheme] != nil {
 		resp, rewound, err := offer((*protocols)[req.URL.Scheme], req)
-		if err == nil {
-			return resp, nil
-		} else if err != http.ErrSkipAltProtocol {
-			return resp, mark(req, err, !Unsent(err))
+		if err != http.ErrSkipAltProtocol {
+			return resp, ending{err: err, mayHaveRun: !Unsent(err)}
 		}
 		body = rewound
 	}
 
 	proxy, err := t.settings.proxyFor(req) // first, since some Proxy functions add headers
 	if err != nil {
-		return nil, reject(req, body, err)
+		return nil, reject(body, err)
 	}
 	head, err := codec.NewRequest(req)
 	if err != nil {
-		return nil, reject(req, body, err)
+		return nil, reject(body, err)
 	}
 	defer head.Free()
 	target, err := t.settings.targetFor(req.URL, proxy, head.Upgrade)
@@ -48,19 +90,19 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		err = t.settings.complete(head, &target)
 	}
 	if err != nil {
-		return nil, reject(req, body, err)
+		return nil, reject(body, err)
 	}
 	now := time.Now()
-	call, err := e.Begin(req, body, head, now)
+	call, err := t.started.Load().Begin(req, body, head, now)
 	if err != nil {
-		return nil, reject(req, body, err)
+		return nil, reject(body, err)
 	}
 	defer call.Leave()
 	resp, mayHaveRun, err := t.attempt(call, req, head, &target, now)
 	if err != nil {
-		return nil, mark(req, call.Fail(err, mayHaveRun), mayHaveRun)
+		err = call.Fail(err, mayHaveRun)
 	}
-	return resp, nil
+	return resp, ending{err, mayHaveRun, call}
 }
 
 // attempt sends the request until it has a response or may not be retried.
@@ -73,9 +115,6 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 		report := a.Run(head, target, resp, now)
 		mayHaveRun = mayHaveRun || report.Progress.MayHaveRun()
 
-		if errors.Is(report.Err, codec.ErrConnectionLost) && report.Progress == codec.Unanswered && t.http2().SendPingTimeout > 0 {
-			report.Final = true
-		}
 		retry := spent.decide(report, replayable)
 		if errors.Is(report.Err, codec.ErrHTTP1Required) {
 			t.settings.fallBackToHTTP1(req.URL, target)
@@ -98,9 +137,9 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 }
 
 // reject fails a request that has not been tried.
-func reject(req *http.Request, body io.ReadCloser, err error) error {
+func reject(body io.ReadCloser, err error) ending {
 	if body != nil {
 		body.Close()
 	}
-	return mark(req, err, false)
+	return ending{err: err}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
 	"github.com/sluice/sluice/internal/bounded"
+	"github.com/sluice/sluice/internal/stdlib"
 	"github.com/sluice/sluice/route"
 )
 
@@ -41,6 +42,7 @@ type settings struct {
 	dialer         *route.Dialer
 	acceptEncoding string
 	singleUse      bool
+	detailedErrors bool
 	// http1Hosts are those that have answered HTTP_1_1_REQUIRED.
 	http1Hosts *bounded.Map[route.Address, struct{}]
 }
@@ -48,7 +50,7 @@ type settings struct {
 const maxHTTP1Hosts = 1024
 
 func (t *Transport) readSettings() settings {
-	s := settings{err: t.check(), proxy: t.Proxy, dialer: t.routeDialer(), singleUse: t.DisableKeepAlives}
+	s := settings{err: t.check(), proxy: t.Proxy, dialer: t.routeDialer(), singleUse: t.DisableKeepAlives, detailedErrors: t.DetailedErrors}
 	s.http1Hosts = bounded.New[route.Address, struct{}](maxHTTP1Hosts)
 	var names []string
 	for _, d := range t.decoders() {
@@ -71,7 +73,7 @@ func (t *Transport) check() error {
 		problem = "BodyIdleTimeout is negative"
 	case t.Balance && t.DialTLSContext != nil:
 		problem = "Balance cannot choose IPs for DialTLSContext"
-	case t.Balance && t.DialContext != nil && t.Resolver == nil:
+	case t.Balance && t.DialContext != nil && stdlib.DialerOf(t.DialContext) == nil && t.Resolver == nil:
 		problem = "Balance with DialContext needs a Resolver, such as net.DefaultResolver"
 	case t.DialContext != nil && guarded:
 		problem = "DialContext would bypass Dialer's Control function"
@@ -101,10 +103,13 @@ func (t *Transport) protocols() (p http.Protocols) {
 	case t.TLSNextProto != nil:
 		p.SetHTTP2(t.TLSNextProto["h2"] != nil)
 	default:
-		customised := t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
-		p.SetHTTP2(t.ForceAttemptHTTP2 || !customised)
+		p.SetHTTP2(t.ForceAttemptHTTP2 || !t.isCustomised())
 	}
 	return p
+}
+
+func (t *Transport) isCustomised() bool {
+	return t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
 }
 
 // godebug returns a GODEBUG setting. The environment overrides what the
@@ -169,6 +174,7 @@ func (t *Transport) engineConfig() allocation.Config {
 		MaxHeadBytes:    t.maxHeadBytes(),
 		WriteBufferSize: positiveOr(t.WriteBufferSize, defaultWriteBuffer),
 		Decoders:        t.decoders(),
+		TrackPlace:      t.DetailedErrors,
 		LeakStacks:      t.LeakStacks,
 	}
 }

@@ -4,7 +4,8 @@
 //	client := &http.Client{Transport: sluice.New()}
 //
 // It speaks HTTP/1.1 and HTTP/2, directly or through HTTP, HTTPS and SOCKS5
-// proxies. [From] converts an existing [http.Transport].
+// proxies. [From] converts an existing [http.Transport], and
+// [Transport.Standard] puts sluice inside one.
 package sluice
 
 import (
@@ -118,6 +119,10 @@ type Transport struct {
 	BodyIdleTimeout time.Duration
 	// Decoders are content codings to ask for and decode besides gzip.
 	Decoders []Decoder
+	// DetailedErrors makes every error from RoundTrip and from reading a
+	// response's body an [*Error], which says where the request failed. Leave it
+	// off if the program compares errors with == or asserts their types.
+	DetailedErrors bool
 	// LeakStacks adds the stack of the request's caller to the warning about a
 	// response body that was never closed. It costs a stack walk per request.
 	LeakStacks bool
@@ -130,7 +135,8 @@ type Transport struct {
 	started   atomic.Pointer[allocation.Engine]
 	settings  settings
 
-	registerMu sync.Mutex
+	registerMu sync.Mutex // for setting the next two
+	front      atomic.Pointer[front]
 	registered atomic.Pointer[map[string]http.RoundTripper] // replaced, never changed
 }
 
@@ -178,6 +184,9 @@ func (t *Transport) RegisterProtocol(scheme string, rt http.RoundTripper) {
 	}
 	next[scheme] = rt
 	t.registered.Store(&next)
+	if f := t.front.Load(); f != nil {
+		forwardScheme(f.standard, scheme, t)
+	}
 }
 
 // CancelRequest cancels req if it is in flight, on either protocol.
@@ -237,8 +246,10 @@ func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error 
 // engine returns the machinery behind t, and builds it at first use.
 func (t *Transport) engine() *allocation.Engine {
 	t.startOnce.Do(func() {
-		t.settings = t.readSettings()
-		t.started.Store(allocation.NewEngine(t.newPool(), t.engineConfig()))
+		fields := t.effective()
+		fields.settings = fields.readSettings()
+		t.settings = fields.settings
+		t.started.Store(allocation.NewEngine(fields.newPool(), fields.engineConfig()))
 	})
 	return t.started.Load()
 }

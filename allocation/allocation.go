@@ -39,7 +39,7 @@ type StreamAllocation struct {
 	phase       phase
 	evidence    pool.Evidence // what the response says of the connection
 	cause       error         // why it failed
-	unsentSteps uint8         // until ResponseHeaderTimeout starts: the last write, and the WroteRequest hook
+	sendSteps   sendSteps
 	headerDue   time.Time
 	headerTimer *time.Timer
 }
@@ -57,7 +57,8 @@ type Report struct {
 // Allocate returns the allocation for the call's next attempt.
 func (c *Call) Allocate(target *route.Target) *StreamAllocation {
 	a := &c.first
-	if a.call != nil {
+	c.attempts++
+	if c.attempts > 1 {
 		a = new(StreamAllocation)
 		c.engine.Pool.CountRetry(target.Address)
 	}
@@ -129,8 +130,8 @@ func (a *StreamAllocation) acquire(target *route.Target, now time.Time) error {
 		c.engine.Pool.Release(grant, pool.Result{Outcome: codec.Outcome{Retire: codec.ByServer}})
 		grant, err = c.engine.Pool.Acquire((*callContext)(c), target, time.Now())
 	}
+	a.grant = grant
 	if err == nil {
-		a.grant = grant
 		a.info = grant.Conn.Codec.Info()
 		if traced {
 			c.trace.GotConn(httptrace.GotConnInfo{Conn: a.info.NetConn, Reused: grant.Reused, WasIdle: grant.WasIdle, IdleTime: grant.IdleFor})
@@ -162,9 +163,8 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	if awaitsContinue {
 		head.Payload = nil
 	}
-	if config.HeaderTimeout > 0 {
-		head.Watcher = (*headerClock)(a)
-		a.unsentSteps = 2
+	if config.HeaderTimeout > 0 || config.TrackPlace {
+		head.Watcher = (*sendWatcher)(a)
 	}
 	stream, uploading, err := a.grant.Conn.Codec.Open((*callContext)(c), head)
 	if err != nil {
@@ -194,7 +194,7 @@ func (a *StreamAllocation) wroteRequest(err error) {
 		c.trace.WroteRequest(httptrace.WroteRequestInfo{Err: err})
 	}
 	if c.engine.config.HeaderTimeout > 0 {
-		(*headerClock)(a).RequestSent()
+		a.noteSendStep(traceTold)
 	}
 }
 

@@ -28,13 +28,14 @@ const (
 //
 // Nothing that a Call can reach may refer to the response: see leakGuard.
 type Call struct {
-	engine  *Engine
-	req     *http.Request
-	ctx     context.Context
-	cancel  <-chan struct{} // Request.Cancel
-	trace   *httptrace.ClientTrace
-	began   time.Time
-	listing listing
+	engine   *Engine
+	req      *http.Request
+	ctx      context.Context
+	cancel   <-chan struct{} // Request.Cancel
+	trace    *httptrace.ClientTrace
+	began    time.Time
+	listing  listing
+	attempts int
 
 	// The body is one of these, or neither. They change only between attempts.
 	payload payload

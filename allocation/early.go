@@ -119,6 +119,7 @@ func (a *StreamAllocation) endUpload() error {
 	}
 	switch {
 	case isClosed(u.over):
+		u.leaveRunning()
 	case u.hasBytesLeft() && u.source != nil && u.source.is(reading):
 		// The caller itself is holding the rest back, and may yet send it.
 		u.leaveRunning()
@@ -164,16 +165,19 @@ func (b emptyBody) Close() error {
 	if u.hasBytesLeft() {
 		u.waitWhileMoving() // since the caller is about to cancel the context, or close the file
 	}
-	if !isClosed(u.over) {
-		u.leaveRunning()
-	}
+	u.leaveRunning()
 	return u.loss()
 }
 
 // leaveRunning lets the upload outlive its closed response.
 func (u *upload) leaveRunning() {
-	// With a Timeout, http.Client cancels the context after Close. Only the deadline is meant.
 	c := u.a.call
+	if isClosed(u.over) {
+		// The codec may have the last bytes queued, and the cancel that follows Close would drop them.
+		c.advance(detached)
+		return
+	}
+	// With a Timeout, http.Client cancels the context after Close. Only the deadline is meant.
 	if deadline, ok := c.ctx.Deadline(); ok && c.cancel != nil && c.advance(detached) == delivered {
 		go func() {
 			if !closedWithin(u.over, time.Until(deadline)) {

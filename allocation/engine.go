@@ -43,6 +43,7 @@ type Config struct {
 	WriteBufferSize int
 	Decoders        []Decoder // the codings that Request.AcceptEncoding names
 	LeakStacks      bool
+	TrackPlace      bool // for Call.Place
 }
 
 // An Engine is the running state of a transport.
@@ -81,7 +82,7 @@ func (e *Engine) CancelRequest(req *http.Request) {
 }
 
 // errTransportClosed is what Close does to a request that may have been sent.
-var errTransportClosed = &MarkedError{Err: pool.ErrClosed}
+var errTransportClosed = &MarkedError{Err: pool.ErrClosed, MayHaveRun: true}
 
 // Close refuses new calls, aborts running ones and closes every connection.
 func (e *Engine) Close() {

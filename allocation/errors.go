@@ -8,12 +8,15 @@ import (
 // A MarkedError says whether a request was left unprocessed, where the error
 // alone would not, or would mislead. It adds nothing to the text.
 type MarkedError struct {
-	Err    error
-	Unsent bool
+	Err        error
+	MayHaveRun bool
 }
 
 func (e *MarkedError) Error() string { return e.Err.Error() }
 func (e *MarkedError) Unwrap() error { return e.Err }
+
+// Unsent reports whether the request was left unprocessed.
+func (e *MarkedError) Unsent() bool { return !e.MayHaveRun }
 
 // Timeout lets url.Error, which does not unwrap, see through the mark.
 func (e *MarkedError) Timeout() bool {

@@ -101,16 +101,17 @@ func (a *StreamAllocation) isLast() bool {
 
 // giveBack follows every claim. If the caller has the response, it ends the call too.
 func (a *StreamAllocation) giveBack(result pool.Result) codec.CloseReason {
+	closedFor := a.call.engine.Pool.Release(a.grant, result)
 	if a.isLast() {
-		defer a.call.end() // deferred, since the pool runs a hook that may panic
+		a.call.end()
 	}
-	return a.call.engine.Pool.Release(a.grant, result)
+	return closedFor
 }
 
 // returnUnused gives back the grant, if any, of an allocation that has opened no stream.
 func (a *StreamAllocation) returnUnused(result pool.Result) {
 	if grant := a.grant; grant.Conn != nil && a.stream == nil {
-		a.grant = pool.Grant{}
+		a.grant.Conn = nil
 		a.call.engine.Pool.Release(grant, result)
 	}
 }

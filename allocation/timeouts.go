@@ -7,17 +7,25 @@ import (
 	"github.com/sluice/sluice/codec"
 )
 
-// A headerClock is an allocation as a [codec.SendWatcher]. It applies
-// ResponseHeaderTimeout, which starts once the request has been written and
-// the trace has been told so, as in net/http.
-type headerClock StreamAllocation
+// sendSteps is a set of the steps that end the sending of a request, in either order.
+type sendSteps uint8
 
-func (h *headerClock) RequestSent() {
-	a := (*StreamAllocation)(h)
+const (
+	lastByteWritten sendSteps = 1 << iota
+	traceTold                 // the WroteRequest hook has returned
+)
+
+// A sendWatcher is an allocation as a [codec.SendWatcher].
+type sendWatcher StreamAllocation
+
+func (w *sendWatcher) RequestSent() { (*StreamAllocation)(w).noteSendStep(lastByteWritten) }
+
+// noteSendStep starts ResponseHeaderTimeout after the last step, as net/http does.
+func (a *StreamAllocation) noteSendStep(step sendSteps) {
 	a.call.mu.Lock()
 	defer a.call.mu.Unlock()
-	a.unsentSteps--
-	if a.unsentSteps == 0 {
+	a.sendSteps |= step
+	if a.sendSteps == lastByteWritten|traceTold {
 		a.headerDue = time.Now().Add(a.call.engine.config.HeaderTimeout)
 		a.armHeaderTimerLocked()
 	}

@@ -71,7 +71,13 @@ func Malformed(why string) error { return fmt.Errorf("%w: %s", ErrMalformed, why
 // NotHTTP returns the error for an answer in another protocol. RPC libraries
 // match its whole text, to suggest unencrypted HTTP/2.
 func NotHTTP(start string) error {
-	return fmt.Errorf("net/http: HTTP/1.x transport connection broken: %w %s", ErrMalformed, Excerpt(start))
+	err := fmt.Errorf("net/http: HTTP/1.x transport connection broken: %w %s", ErrMalformed, Excerpt(start))
+	// An HTTP/2 server starts with a SETTINGS frame: a short length, type 4, no flags and stream 0.
+	if len(start) >= 9 && start[:2] == "\x00\x00" && start[3:9] == "\x04\x00\x00\x00\x00\x00" {
+		return fmt.Errorf("%w: the server spoke HTTP/2; a connection from DialTLSContext needs the method "+
+			"ConnectionState() tls.ConnectionState, and clear text needs Protocols to choose UnencryptedHTTP2", err)
+	}
+	return err
 }
 
 // Excerpt quotes the start of text that a server sent.

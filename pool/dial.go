@@ -51,6 +51,7 @@ type dial struct {
 	started     instant
 	alarm       alarm
 	cancelCtx   context.CancelFunc
+	tracker     route.Tracker
 
 	done chan struct{}
 	err  error // set before done is closed
@@ -104,6 +105,7 @@ func (h *host) startDial(ctx context.Context, l *lane, routes []route.Route, sta
 
 	t := h.target
 	t.Prefer = l.route.Hop
+	t.Tracker = &d.tracker
 	switch {
 	case state == probing:
 		t.Routes = []route.Route{l.route}
@@ -286,7 +288,7 @@ func (d *dial) fail(now instant) {
 	l.unreserve(fanOut)
 	l.checkHealth()
 	if owner != nil {
-		h.resolve(owner, Grant{}, d.err, now)
+		h.resolve(owner, Grant{StoppedAt: d.tracker.Load()}, d.err, now)
 	}
 }
 

@@ -19,6 +19,9 @@ type Grant struct {
 	// HasAlternative is set if the host has another route that is worth trying.
 	HasAlternative bool
 
+	// StoppedAt is all that is set beside an error: the step of the dial, if any, that the request was waiting for.
+	StoppedAt *route.Step
+
 	answers    uint32         // the host's count of them when this was granted
 	idleTicket uint64         // set if WasIdle
 	asked      *route.Address // set if Borrowed
@@ -36,8 +39,11 @@ func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Gra
 	var routes []route.Route
 	if p.coalescer != nil && p.find(t.Address) == nil {
 		g, found, err := p.borrow(ctx, t)
-		if g.Conn != nil || err != nil {
-			return g, err
+		if err != nil {
+			return Grant{StoppedAt: &route.Step{Phase: codec.PhaseDNS}}, err
+		}
+		if g.Conn != nil {
+			return g, nil
 		}
 		routes = found
 		now = time.Now()
@@ -50,8 +56,7 @@ func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Gra
 	case <-w.ready:
 		return w.grant, w.err
 	case <-ctx.Done():
-		w.cancel()
-		return Grant{}, context.Cause(ctx)
+		return Grant{StoppedAt: w.cancel()}, context.Cause(ctx)
 	}
 }
 
@@ -82,17 +87,32 @@ func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route,
 	return Grant{}, w, nil
 }
 
-// cancel gives up w's place, or its grant if it has one by now.
-func (w *waiter) cancel() {
+// cancel gives up w's place, or its grant if it has one by now. It returns what w was waiting for.
+func (w *waiter) cancel() *route.Step {
 	h := w.host
 	now := h.lock()
 	defer h.unlock(now)
 	if w.inHost.Listed() {
-		h.resolve(w, Grant{}, context.Canceled, now)
+		h.resolve(w, Grant{StoppedAt: w.awaitedStep(now)}, context.Canceled, now)
 		h.cancelOrphans(maxOrphans)
 	} else if w.grant.Conn != nil {
 		w.grant.Conn.release(now)
 	}
+	return w.grant.StoppedAt
+}
+
+// awaitedStep returns nil if w is waiting for a connection to come free.
+func (w *waiter) awaitedStep(now instant) *route.Step {
+	h := w.host
+	switch {
+	case w.dial != nil:
+		return w.dial.tracker.Load()
+	case now < h.heldUntil:
+		return &route.Step{Phase: codec.PhaseDNS}
+	case h.reserved > 0 && h.sharedDials.Len() > 0:
+		return h.sharedDials.Front().tracker.Load()
+	}
+	return nil
 }
 
 // Release ends a grant. It returns the reason if the connection takes no more streams.

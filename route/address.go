@@ -55,8 +55,9 @@ type Target struct {
 	Address
 	ProxyURL *url.URL
 	Forecast Forecast
-	Routes   []Route // spares a dial its look-up; never modified
-	Prefer   Hop     // the route to try first, if any
+	Routes   []Route  // spares a dial its look-up; never modified
+	Tracker  *Tracker // told of each step of a dial, unless nil
+	Prefer   Hop      // the route to try first, if any
 }
 
 // Target returns where a request for u goes. proxy may be nil.

@@ -60,6 +60,7 @@ func (d *Dialer) Dial(ctx context.Context, t *Target, start func(*Link) error) (
 		return Reached{}, err
 	}
 	for {
+		t.track(codec.PhaseConnect, routes[0].peer())
 		conn, winner, err := d.race(connectCtx, t, routes)
 		if err != nil {
 			return Reached{}, err
@@ -79,6 +80,27 @@ func (d *Dialer) Dial(ctx context.Context, t *Target, start func(*Link) error) (
 			return Reached{}, err
 		}
 	}
+}
+
+// Connect opens a bare socket to addr by the first route that works. It is a [DialFunc].
+func (d *Dialer) Connect(ctx context.Context, network, addr string) (net.Conn, error) {
+	host, port, err := net.SplitHostPort(addr)
+	t := &Target{Address: Address{Host: host, Port: port}}
+	switch {
+	case network == "tcp" && err == nil:
+	case d.DialContext != nil:
+		return d.DialContext(ctx, network, addr)
+	default:
+		return d.Net.DialContext(ctx, network, addr)
+	}
+	ctx, cancel := d.withTimeout(ctx, t)
+	defer cancel()
+	routes, err := d.plan(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	conn, _, err := d.race(ctx, t, routes)
+	return conn, err
 }
 
 // cutOff reports whether a handshake failed because the peer hung up or said nothing.
@@ -170,6 +192,10 @@ func (d *Dialer) establish(ctx context.Context, t *Target, r Route, link *Link, 
 }
 
 func (d *Dialer) addLayers(ctx context.Context, t *Target, r Route, link *Link) error {
+	peer := link.RemoteAddr()
+	if t.hopIsTLS(r.Proxy) {
+		t.track(codec.PhaseTLS, peer)
+	}
 	var err error
 	switch {
 	case d.dialsOwnTLS(t, r.Proxy):
@@ -184,9 +210,11 @@ func (d *Dialer) addLayers(ctx context.Context, t *Target, r Route, link *Link) 
 	if r.Proxy == nil || t.Forwards {
 		return nil
 	}
+	t.track(codec.PhaseProxy, peer)
 	err = d.tunnel(ctx, t, r, link)
 	if err != nil || !t.TLS {
 		return err
 	}
+	t.track(codec.PhaseTLS, peer)
 	return d.handshake(ctx, link, t.Host, t.HTTP1Only)
 }

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"net/url"
 	"strconv"
+
+	"github.com/sluice/sluice/codec"
 )
 
 // A Route is one way to reach an address: a proxy, if any, and an IP.
@@ -51,6 +53,7 @@ func (d *Dialer) routesVia(ctx context.Context, t *Target, proxy *url.URL) ([]Ro
 	if err != nil {
 		return nil, r.hopError(dialError(&net.AddrError{Err: "invalid port", Addr: portText}))
 	}
+	t.track(codec.PhaseDNS, nil)
 	ips, err := d.resolve(ctx, host)
 	if err != nil {
 		return nil, r.hopError(dialError(err))

@@ -232,7 +232,7 @@ func (p *Peer) Cancellable(method, path string, body io.Reader) (*http.Request, 
 }
 
 func (p *Peer) RoundTrip(req *http.Request) PeerReply {
-	res, err := p.Transport.RoundTrip(req)
+	res, err := Via(p.Transport).RoundTrip(req)
 	return PeerReply{Response: res, Err: err}
 }
 

@@ -72,7 +72,7 @@ func NewFixture(t testing.TB, m Mode, handler http.HandlerFunc, options ...func(
 	t.Helper()
 	s := StartServer(t, m, handler, options...)
 	tr := NewTransport(t, m)
-	return &Fixture{URL: s.URL, Server: s, Transport: tr, Client: &http.Client{Transport: tr}}
+	return &Fixture{URL: s.URL, Server: s, Transport: tr, Client: &http.Client{Transport: Via(tr)}}
 }
 
 // NewMemFixture is NewFixture without sockets, for a synctest bubble. Every

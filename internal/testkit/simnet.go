@@ -275,7 +275,7 @@ func (n *SimNet) Launch(req *http.Request) *SimCall {
 	req.Header.Set("Call", strconv.Itoa(len(n.Calls)))
 	n.Calls = append(n.Calls, c)
 	n.mu.Unlock()
-	tr := n.Transport
+	tr := Via(n.Transport)
 	go func() {
 		defer close(c.done)
 		defer cancel()

@@ -64,11 +64,12 @@ var cancellers = map[string]canceller{
 
 	"CancelRequest": {func(f *Fixture, req *http.Request, _ time.Duration) (*http.Request, func()) {
 		req = req.WithContext(context.WithoutCancel(req.Context()))
+		f.Client = &http.Client{Transport: f.Transport} // Standard has no part in this method
 		return req, func() { f.Transport.CancelRequest(req) }
 	}, saysCanceled},
 
 	"Client.Timeout": {func(f *Fixture, req *http.Request, patience time.Duration) (*http.Request, func()) {
-		f.Client = &http.Client{Transport: f.Transport, Timeout: patience}
+		f.Client = &http.Client{Transport: Via(f.Transport), Timeout: patience}
 		return req.WithContext(context.WithoutCancel(req.Context())), func() {}
 	}, func(t *testing.T, err error) {
 		AssertTimeout(t, err)

@@ -97,6 +97,7 @@ func TestUploadThatOutlastsItsResponse(t *testing.T) {
 		complete bool
 	}{
 		"HTTP/1 briefly":           {H1Bubble, 200, 40 * time.Millisecond, true},
+		"HTTP/1 200 for very long": {H1Bubble, 200, 5 * time.Second, true},
 		"HTTP/1 403 briefly":       {H1Bubble, 403, 40 * time.Millisecond, true},
 		"HTTP/1 403 for long":      {H1Bubble, 403, 60 * time.Millisecond, false},
 		"HTTP/2 403 for long":      {H2Bubble, 403, 60 * time.Millisecond, false},

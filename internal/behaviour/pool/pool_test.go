@@ -94,7 +94,7 @@ func TestPoolKeepsUpgradeRequestsApart(t *testing.T) {
 		MustEqual(t, "connection", n.Get("a"), 1)
 		req := n.Request("a")
 		req.Header.Set("Connection", "upgrade")
-		req.Header.Set("Upgrade", "websocket")
+		req.Header.Set("Upgrade", "echo")
 		MustEqual(t, "connection of the upgrade request", n.Launch(req).Finish(), 2)
 		MustEqual(t, "connection", n.Get("a"), 1)
 	}, HTTPS1)

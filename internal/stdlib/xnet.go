@@ -1,4 +1,4 @@
-package sluice
+package stdlib
 
 import (
 	"net/http"
@@ -18,10 +18,10 @@ var xnetNames = map[string]string{
 	"CountError":                  "CountError",
 }
 
-// http2ConfigOf returns src.HTTP2, with its zero fields filled in from what was
+// HTTP2Config returns src.HTTP2, with its zero fields filled in from what was
 // set through http2.ConfigureTransports. Kubernetes' client turns
 // health checks on that way, and losing them would leave a watch hanging.
-func http2ConfigOf(src *http.Transport) *http.HTTP2Config {
+func HTTP2Config(src *http.Transport) *http.HTTP2Config {
 	xnet, ok := findXNetSettings(src)
 	if !ok {
 		return src.HTTP2
@@ -31,7 +31,8 @@ func http2ConfigOf(src *http.Transport) *http.HTTP2Config {
 		config = *src.HTTP2
 	}
 	for name, xnetName := range xnetNames {
-		to, from := reflect.ValueOf(&config).Elem().FieldByName(name), xnet.FieldByName(xnetName)
+		to := reflect.ValueOf(&config).Elem().FieldByName(name)
+		from := xnet.FieldByName(xnetName)
 		if to.IsZero() && from.IsValid() {
 			to.Set(from.Convert(to.Type()))
 		}

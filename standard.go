@@ -1,0 +1,110 @@
+package sluice
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/http"
+	"reflect"
+	"sync"
+
+	"github.com/sluice/sluice/internal/stdlib"
+	"github.com/sluice/sluice/route"
+)
+
+// Standard returns a real [*http.Transport] whose requests t carries, for code
+// that needs that type. Every call returns the same one.
+//
+//	http.DefaultTransport = sluice.New().Standard()
+//
+// Its fields start as t's, so configure t first. Changes to them take effect
+// until the first request.
+//
+// net/http keeps two things for itself: WebSocket upgrades over https, and any
+// Clone of the result. Those use the same TLS settings, proxy, Dialer and
+// Resolver, but they are not accelerated, and t's methods do not apply to them.
+func (t *Transport) Standard() *http.Transport {
+	t.registerMu.Lock()
+	defer t.registerMu.Unlock()
+	if t.front.Load() == nil {
+		t.front.Store(t.newFront())
+	}
+	return t.front.Load().standard
+}
+
+// A front is the http.Transport that Standard puts before a Transport.
+type front struct {
+	standard *http.Transport
+	initial  *Transport // standard's first settings, which show what has been changed since
+}
+
+func (t *Transport) newFront() *front {
+	standard := new(http.Transport)
+	copyFields(standard, t)
+	// The next three make net/http, where it acts by itself, do as t would.
+	standard.DialContext = t.dialForStandard()
+	standard.ForceAttemptHTTP2 = t.ForceAttemptHTTP2 || !t.isCustomised()
+	standard.IdleConnTimeout = cmp.Or(t.IdleConnTimeout, defaultIdleTimeout)
+	if t.check() != nil {
+		standard.DialTLSContext = nil // so that every dial reports the mistake
+	}
+
+	if registered := t.registered.Load(); registered != nil {
+		for scheme := range *registered {
+			forwardScheme(standard, scheme, t)
+		}
+	}
+	standard.RegisterProtocol("http", carrier{t})
+	standard.RegisterProtocol("https", carrier{t})
+	return &front{standard: standard, initial: sharingFieldsOf(standard)}
+}
+
+// forwardScheme has standard hand t the requests of a scheme that t has registered.
+func forwardScheme(standard *http.Transport, scheme string, t *Transport) {
+	if scheme != "http" && scheme != "https" { // it has those anyway
+		standard.RegisterProtocol(scheme, carrier{t})
+	}
+}
+
+// dialForStandard returns the function with which net/http makes its own connections.
+func (t *Transport) dialForStandard() route.DialFunc {
+	dialer := sync.OnceValues(func() (*route.Dialer, error) { return t.routeDialer(), t.check() })
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		d, err := dialer()
+		if err != nil {
+			return nil, err
+		}
+		return d.Connect(ctx, network, addr)
+	}
+}
+
+// A carrier takes requests from an http.Transport. Its shape matters: if the
+// https protocol is a struct whose only field is exported and has a method
+// CloseIdleConnections, net/http calls that and sets up no HTTP/2 of its own.
+type carrier struct{ Transport *Transport }
+
+func (c carrier) RoundTrip(req *http.Request) (*http.Response, error) {
+	// A request with a body is net/http's private copy. The wrapper on its body
+	// would hide one that is in memory or a file, and show in Response.Request.
+	if body, ok := stdlib.UntrackedBody(req.Body); ok {
+		req.Body = body
+	}
+	return c.Transport.RoundTrip(req)
+}
+
+// effective returns t's fields, with the changes made to its standard transport, if it has one.
+func (t *Transport) effective() *Transport {
+	merged := new(Transport)
+	copyFields(merged, t)
+	f := t.front.Load()
+	if f == nil {
+		return merged
+	}
+	initial := reflect.ValueOf(f.initial).Elem()
+	for field, now := range reflect.ValueOf(sharingFieldsOf(f.standard)).Elem().Fields() {
+		if field.IsExported() && !stdlib.Same(now, initial.FieldByIndex(field.Index)) {
+			reflect.ValueOf(merged).Elem().FieldByIndex(field.Index).Set(now)
+		}
+	}
+	return merged
+}
