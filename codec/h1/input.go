@@ -7,12 +7,16 @@ import (
 	"github.com/sluice/sluice/codec/socket"
 )
 
+// longResponse is the size from which a response counts as a download.
+const longResponse = 128 << 10
+
 // An input buffers a response. It takes a buffer only when it has to read.
 type input struct {
 	wire  *socket.Wire
 	size  int            // of the next buffer
 	buf   *buffer.Buffer // may be nil; the unread bytes are buf.B[start:]
 	start int
+	total int64 // bytes read from the wire
 	err   error // what the wire returned after those bytes
 }
 
@@ -63,10 +67,14 @@ func (in *input) readWire(p []byte) (n int, err error) {
 		}
 		n, in.err = in.wire.Read(p)
 	}
-	if n > 0 {
-		return n, nil
+	if n == 0 {
+		return 0, in.err
 	}
-	return 0, in.err
+	if in.total < longResponse && in.total+int64(n) >= longResponse {
+		in.wire.ExpectDownloads()
+	}
+	in.total += int64(n)
+	return n, nil
 }
 
 func unexpectedEOF(err error) error {

@@ -21,6 +21,7 @@ type bareIO struct {
 	owner    *Conn
 	fd       syscall.RawConn
 	capacity int
+	preview  *preview // nil until startPreviews
 	// peekErr is kept for the next read, since the kernel reports a reset only once.
 	peekErr error
 }
@@ -56,7 +57,7 @@ type transfer struct {
 }
 
 type operands struct {
-	conn     *Conn
+	socket   *bareIO
 	p        []byte
 	mode     readMode
 	sender   Sender
@@ -87,12 +88,13 @@ func (b *bareIO) read(p []byte, mode readMode) (int, error) {
 	}
 	t.p = p[:min(len(p), maxTransfer)]
 	t.mode = mode
+	t.socket = b
 	return b.finish("read", t, b.fd.Read(t.read))
 }
 
 func (t *transfer) tryRead(fd uintptr) bool {
 	for {
-		n, err := receive(fd, t.p, syscall.MSG_DONTWAIT)
+		n, err := t.socket.receive(fd, t.p)
 		switch {
 		case err == syscall.EINTR:
 			continue
@@ -109,6 +111,13 @@ func (t *transfer) tryRead(fd uintptr) bool {
 		}
 		return true
 	}
+}
+
+func (b *bareIO) receive(fd uintptr, p []byte) (int, error) {
+	if b.preview != nil {
+		return b.preview.receive(fd, p)
+	}
+	return receive(fd, p, syscall.MSG_DONTWAIT)
 }
 
 // await returns when a read is unlikely to block. If the socket is quiet at
@@ -141,7 +150,7 @@ func (t *transfer) tryPeek(fd uintptr) bool {
 
 func (b *bareIO) write(p []byte) (int, error) {
 	t := transfers.Get().(*transfer)
-	t.conn = b.owner
+	t.socket = b
 	t.p = p
 	return b.finish("write", t, b.fd.Write(t.write))
 }
@@ -152,7 +161,7 @@ func (t *transfer) tryWrite(fd uintptr) bool {
 		switch err {
 		case nil:
 			t.n += n
-			t.conn.written.Add(int64(n))
+			t.socket.owner.written.Add(int64(n))
 		case syscall.EINTR:
 		case syscall.EAGAIN:
 			return false

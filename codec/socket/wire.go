@@ -41,8 +41,8 @@ func NewWire(c net.Conn) *Wire {
 // Layered reports whether TLS has been put on top of the socket.
 func (w *Wire) Layered() bool { return w.Conn != net.Conn(w.Socket) }
 
-// Bare reports whether the wire is a bare socket with no layer above it.
-func (w *Wire) Bare() bool { return w.Socket.bare != nil && !w.Layered() }
+// isBare reports whether the wire is a bare socket with no layer above it.
+func (w *Wire) isBare() bool { return w.Socket.bare != nil && !w.Layered() }
 
 // Public returns the connection as callers' hooks should see it.
 func (w *Wire) Public() net.Conn {
@@ -63,10 +63,18 @@ func (w *Wire) Read(p []byte) (int, error) {
 	return w.Conn.Read(p)
 }
 
+// ExpectDownloads makes small reads of long responses cheaper from now on.
+// Under TLS that gains nothing.
+func (w *Wire) ExpectDownloads() {
+	if w.isBare() {
+		w.Socket.bare.startPreviews()
+	}
+}
+
 // AwaitReadable waits, with no buffer, until Read has bytes or an error to
 // return. That Read may give as little as one byte, and on rare occasions waits.
 func (w *Wire) AwaitReadable() {
-	if w.Bare() {
+	if w.isBare() {
 		w.awaitSocket(nil)
 		return
 	}
