@@ -31,7 +31,6 @@ type HeaderBuilder struct {
 	due    int      // how many more fields may come
 	spare  []string // the unused end of the allocation in use
 	shared int      // the length of the values in that allocation
-	seen   uint64   // a Bloom filter of the names, which saves most map look-ups
 }
 
 const (
@@ -47,17 +46,12 @@ func NewHeaderBuilder(fields int) HeaderBuilder {
 	return HeaderBuilder{Header: make(http.Header, min(fields, maxPresized)), due: fields}
 }
 
-func nameBit(name string) uint64 {
-	return 1 << ((uint(len(name))*5 + uint(name[0]) + uint(name[len(name)-1])*3) % 64)
-}
-
-// Add appends a value. The name must be canonical and not empty.
+// Add appends a value. The name must be canonical.
 func (b *HeaderBuilder) Add(name, value string) {
 	if earlier := b.Get(name); earlier != nil {
 		b.Header[name] = append(earlier, value)
 		return
 	}
-	b.seen |= nameBit(name)
 	b.shared += len(value)
 	if len(b.spare) == 0 || b.shared > maxShared {
 		b.spare = make([]string, min(b.due, maxSpare))
@@ -70,12 +64,7 @@ func (b *HeaderBuilder) Add(name, value string) {
 }
 
 // Get returns the values of a canonical name.
-func (b *HeaderBuilder) Get(name string) []string {
-	if b.seen&nameBit(name) == 0 {
-		return nil
-	}
-	return b.Header[name]
-}
+func (b *HeaderBuilder) Get(name string) []string { return b.Header[name] }
 
 // ContentLength returns the declared length, or -1 if there is none.
 // Repeats of the same length are merged into one.

@@ -6,19 +6,12 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptrace"
-	"net/textproto"
 	"slices"
 	"strings"
 	"sync"
 
 	"golang.org/x/net/http/httpguts"
 )
-
-// A Field is a header's name, as the caller spelled it, and its values.
-type Field struct {
-	Name   string
-	Values []string
-}
 
 // A Request is the head of an http.Request, checked and ready to encode.
 type Request struct {
@@ -54,6 +47,10 @@ type Request struct {
 	Crowded        bool   // many other requests are being sent
 	Trace          *httptrace.ClientTrace
 	Watcher        SendWatcher // nil unless somebody needs to know
+
+	// names are the header's, checked and sorted. They outlive Free, since
+	// the next request usually has the same ones.
+	names []string
 }
 
 // A SendWatcher is told when the last byte of a request has been written to the
@@ -86,78 +83,8 @@ func NewRequest(req *http.Request) (*Request, error) {
 // Free recycles r.
 func (r *Request) Free() {
 	clear(r.Fields)
-	*r = Request{Fields: r.Fields[:0]}
+	*r = Request{Fields: r.Fields[:0], names: r.names}
 	requests.Put(r)
-}
-
-// checkField's errors leave the value out, as it may be a secret.
-func checkField(kind error, name string, values []string) error {
-	if !httpguts.ValidHeaderFieldName(name) {
-		return fmt.Errorf("%w field name %q", kind, name)
-	}
-	for _, v := range values {
-		if !ValidValue(v) {
-			return fmt.Errorf("%w field value for %q", kind, name)
-		}
-	}
-	return nil
-}
-
-// Is reports whether a valid field name is the given one in any letter case.
-func Is(name, canonical string) bool {
-	return len(name) == len(canonical) && (name == canonical || strings.EqualFold(name, canonical))
-}
-
-func (r *Request) setFields(header http.Header) error {
-	r.Decodable = true
-	var asksUpgrade, namesUpgrade bool
-	for name, values := range header {
-		if err := checkField(ErrInvalidHeader, name, values); err != nil {
-			return err
-		}
-		first := ""
-		if len(values) > 0 {
-			first = values[0]
-		}
-		switch {
-		case Is(name, "Host"), Is(name, "Transfer-Encoding"), Is(name, "Trailer"):
-			continue // these come from the request's own fields
-		case Is(name, "Content-Length"):
-			// So does this. But net/http sends other spellings, which is how
-			// callers get "Content-Length: 0" on any method.
-			r.wantsZeroLength = r.wantsZeroLength || name != "Content-Length" && first == "0"
-			continue
-		case Is(name, "User-Agent"):
-			// Map order is random, so with several spellings the choice must not depend on it.
-			r.UserAgent = max(r.UserAgent, textproto.TrimString(first))
-			r.HasUserAgent = true
-			continue
-		case name == "Accept-Encoding", Is(name, "Range"):
-			r.Decodable = r.Decodable && first == ""
-		case Is(name, "Connection"):
-			r.SaysClose = r.SaysClose || httpguts.HeaderValuesContainsToken(values, "close")
-			asksUpgrade = asksUpgrade || httpguts.HeaderValuesContainsToken(values, "upgrade")
-		case Is(name, "Upgrade"):
-			namesUpgrade = namesUpgrade || first != ""
-		case Is(name, "Expect"):
-			r.ExpectContinue = r.ExpectContinue || httpguts.HeaderValuesContainsToken(values, "100-continue")
-		case name == "Idempotency-Key", name == "X-Idempotency-Key":
-			r.Idempotent = true
-		}
-		r.Fields = append(r.Fields, Field{name, values})
-	}
-	r.Upgrade = asksUpgrade && namesUpgrade
-	sortFields(r.Fields)
-	return nil
-}
-
-func sortFields(fields []Field) {
-	slices.SortFunc(fields, func(a, b Field) int {
-		if d := int(a.Name[0]) - int(b.Name[0]); d != 0 {
-			return d
-		}
-		return strings.Compare(a.Name, b.Name)
-	})
 }
 
 func (r *Request) setMethod(method string) error {
@@ -281,22 +208,6 @@ func (r *Request) setBody(req *http.Request) error {
 		r.Length = -1
 	}
 	return nil
-}
-
-// TrailerFields checks and sorts a request's trailers.
-func TrailerFields(trailer http.Header) ([]Field, error) {
-	var fields []Field
-	for name, values := range trailer {
-		if err := checkField(ErrInvalidTrailer, name, values); err != nil {
-			return nil, err
-		}
-		if framesBody(http.CanonicalHeaderKey(name)) {
-			return nil, fmt.Errorf("%w: invalid Trailer key %q", ErrInvalidTrailer, name)
-		}
-		fields = append(fields, Field{name, values})
-	}
-	sortFields(fields)
-	return fields, nil
 }
 
 // SendsLength reports whether the head declares Length. Servers expect a zero

@@ -44,3 +44,32 @@ func TestChangingOneHeaderLeavesTheNextAlone(t *testing.T) {
 		}
 	})
 }
+
+// Names that the last request had too are neither checked nor sorted again.
+func TestEachRequestSendsItsOwnHeader(t *testing.T) {
+	f := NewFixture(t, H1, func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, r.Header["A"], r.Header["B"], r.Header["C"])
+	})
+	for _, step := range []struct {
+		header http.Header
+		want   string
+	}{
+		{http.Header{"A": {"1"}, "B": {"2"}}, "[1] [2] []"},
+		{http.Header{"A": {"3"}, "B": {"4", "5"}}, "[3] [4 5] []"},
+		{http.Header{"A": {"3"}, "B": {"\n"}}, `invalid header field value for "B"`},
+		{http.Header{"A": {"1"}, "C": {"2"}}, "[1] [] [2]"},
+		{http.Header{"A": {"1"}, "B": {"2"}, "C": {"3"}}, "[1] [2] [3]"},
+		{http.Header{"A": {"1"}, "B B": {"2"}}, `invalid header field name "B B"`},
+		{http.Header{"A": {"1"}, "B B": {"2"}}, `invalid header field name "B B"`},
+		{http.Header{}, "[] [] []"},
+	} {
+		req := NewRequest(t, "GET", f.URL, nil)
+		req.Header = step.header
+		got, err := Fetch(f.Client, req)
+		if err != nil {
+			AssertErrorText(t, err, step.want)
+		} else {
+			AssertEqual(t, "fields", got, step.want)
+		}
+	}
+}
