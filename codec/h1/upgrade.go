@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sluice/sluice/codec/socket"
 )
@@ -20,18 +22,29 @@ func (s *stream) Upgrade() io.ReadWriteCloser {
 
 type upgraded struct {
 	wire   *socket.Wire
-	readMu sync.Mutex // a net.Conn allows concurrent reads
+	closed atomic.Bool
+	readMu sync.Mutex // queues concurrent reads, as a net.Conn does; nothing else waits for it
 	in     io.Reader
 }
 
 func (u *upgraded) Read(p []byte) (int, error) {
 	u.readMu.Lock()
 	defer u.readMu.Unlock()
-	return u.in.Read(p)
+	n, err := u.in.Read(p)
+	// Close says TLS's goodbye before it closes the socket, and the server's
+	// answer to that can come in between.
+	if u.closed.Load() {
+		return 0, net.ErrClosed
+	}
+	return n, err
 }
 
 func (u *upgraded) Write(p []byte) (int, error) { return u.wire.Write(p) }
-func (u *upgraded) Close() error                { return u.wire.Close() }
+
+func (u *upgraded) Close() error {
+	u.closed.Store(true)
+	return u.wire.Close()
+}
 
 // CloseWrite ends the outgoing half of the connection.
 func (u *upgraded) CloseWrite() error {

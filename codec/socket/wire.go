@@ -132,12 +132,11 @@ func (w *Wire) Uptake() int64 {
 // What the peer sent before that stays readable.
 func (w *Wire) WriteFailed(err error) {
 	// Once the kernel has given up on a socket, its reads end by themselves.
-	if op, ok := errors.AsType[*net.OpError](err); ok && op.Source != nil {
-		if _, fromKernel := errors.AsType[*os.SyscallError](op); fromKernel {
-			return
-		}
+	// A wrapper that only imitates such an error gives no addresses.
+	op, ok := errors.AsType[*net.OpError](err)
+	if !ok || op.Source == nil || !peerIsGone(op) {
+		w.abortIfReadStalls()
 	}
-	w.abortIfReadStalls()
 }
 
 // abortIfReadStalls aborts the wire once a single read has lasted lingerTime.

@@ -89,6 +89,25 @@ func TestUpgradedConnectionOutlivesTimeouts(t *testing.T) {
 	}, H1, HTTPS1)
 }
 
+type slowToClose struct{ net.Conn }
+
+func (c slowToClose) Close() error {
+	time.Sleep(time.Millisecond)
+	return c.Conn.Close()
+}
+
+func TestReadThatCloseInterruptsIgnoresTheServersFarewell(t *testing.T) {
+	EachModeInBubble(t, func(t *testing.T, m Mode) {
+		f := NewMemFixture(t, m, switchToEcho)
+		WrapConns(f.Transport, func(c net.Conn) net.Conn { return slowToClose{c} })
+		conn := upgradeToEcho(t.Context(), t, f)
+		time.AfterFunc(time.Second, func() { conn.Close() })
+		_, err := conn.Read(make([]byte, 1))
+		AssertErrorIs(t, err, net.ErrClosed)
+		Settle()
+	}, H1, HTTPS1)
+}
+
 func TestUpgradeUsesHTTP1BesideHTTP2(t *testing.T) {
 	f := NewFixture(t, H2, switchToEcho, OfferBothProtocols)
 	AssertEqual(t, "before", Get(t, f.Client, f.URL), "HTTP/2.0")

@@ -2,7 +2,15 @@
 
 package socket
 
-import "syscall"
+import (
+	"errors"
+	"syscall"
+
+	"github.com/sluice/sluice/codec"
+)
+
+// peerIsGone reports whether a write's error says that the peer has closed.
+func peerIsGone(err error) bool { return codec.IsReset(err) || errors.Is(err, syscall.EPIPE) }
 
 // restoreNonblocking comes before package net's own calls on the socket. The
 // caller's File().Fd() makes a socket blocking, and Close cannot then end them.

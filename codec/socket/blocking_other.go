@@ -1,5 +1,0 @@
-//go:build !unix
-
-package socket
-
-func (*Conn) restoreNonblocking() {}
