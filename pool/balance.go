@@ -2,6 +2,7 @@ package pool
 
 import (
 	"context"
+	"slices"
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/internal/list"
@@ -119,17 +120,16 @@ func (b *balancer) setRoutes(routes []route.Route, now instant) {
 	}
 }
 
-func (b *balancer) addLane(r route.Route) *lane {
+func (b *balancer) addLane(r route.Route) {
 	l := newLane(b.host, r)
 	b.lanes[r.Hop] = l
 	b.host.lanes.Put(&l.inLanes, l)
 	l.takeTurn()
 	l.checkHealth()
-	return l
 }
 
 // laneFor returns the lane of the route that a dial for another lane, or the same, has reached.
-func (b *balancer) laneFor(reached route.Route, aimed *lane) *lane {
+func (b *balancer) laneFor(reached route.Route, aimed *lane, now instant) *lane {
 	aimed.checkHealth()
 	l := b.lanes[reached.Hop]
 	switch {
@@ -141,7 +141,8 @@ func (b *balancer) laneFor(reached route.Route, aimed *lane) *lane {
 	}
 	// The dial has had a newer answer than the balancer.
 	b.lookUp(context.Background())
-	return b.addLane(reached)
+	b.setRoutes(append(slices.Clip(b.routes), reached), now)
+	return b.lanes[reached.Hop]
 }
 
 // probe dials the routes that have a setback, so that no request has to find out whether they have recovered.

@@ -2,7 +2,9 @@ package pool
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -35,10 +37,11 @@ func acquireAndRelease(tb testing.TB, p *Pool, t *route.Target) {
 }
 
 // BenchmarkAcquireRelease shows what other hosts in the pool cost a request.
-// With 10 of them in use it is the pool's work alone; going round all 10,000
+// With 10 of them in use it is the pool's work alone; going round thousands
 // adds the processor's cache misses.
 func BenchmarkAcquireRelease(b *testing.B) {
-	for _, size := range []struct{ hosts, inUse int }{{10, 10}, {10_000, 10}, {10_000, 10_000}} {
+	many := min(10_000, New(Config{}).maxIdle())
+	for _, size := range []struct{ hosts, inUse int }{{10, 10}, {many, 10}, {many, many}} {
 		b.Run(fmt.Sprintf("hosts=%d/used=%d", size.hosts, size.inUse), func(b *testing.B) {
 			p, targets := warmPool(b, size.hosts)
 			b.ReportAllocs()
@@ -47,6 +50,73 @@ func BenchmarkAcquireRelease(b *testing.B) {
 			}
 		})
 	}
+}
+
+// BenchmarkBurst shows that the cost of a waiter does not grow with their number.
+func BenchmarkBurst(b *testing.B) {
+	for _, burst := range []burst{
+		{name: "exclusive", ips: 1},
+		{name: "100 streams", ips: 1, streams: 100},
+		{name: "5 streams", ips: 1, streams: 5},
+		{name: "100 streams to 300 IPs", ips: 300, streams: 100},
+		{name: "host down", ips: 1, streams: 100, err: errors.ErrUnsupported},
+	} {
+		for _, waiters := range []int{5_000, 50_000} {
+			b.Run(fmt.Sprintf("%s/%d", burst.name, waiters), func(b *testing.B) {
+				for b.Loop() {
+					burst.run(b, waiters)
+				}
+				b.ReportMetric(float64(b.Elapsed())/float64(b.N*waiters), "ns/waiter")
+			})
+		}
+	}
+}
+
+type burst struct {
+	name         string
+	ips, streams int
+	err          error // of every dial
+}
+
+// run queues waiters before any dial ends, and holds every grant until all are served.
+func (s burst) run(b *testing.B, waiters int) {
+	queued := make(chan struct{})
+	config := Config{Balance: s.ips > 1, Health: route.NewHealth()}
+	config.Lookup = func(context.Context, *route.Target) (routes []route.Route, _ error) {
+		for i := range s.ips {
+			routes = append(routes, routeTo(netip.AddrFrom4([4]byte{127, 1, byte(i >> 8), byte(i)})))
+		}
+		return routes, nil
+	}
+	config.Dial = func(_ context.Context, t *route.Target, owner codec.Owner) (codec.Conn, route.Reached, error) {
+		<-queued
+		if s.streams > 0 && s.err == nil {
+			go owner.SetStreamLimit(s.streams, 0)
+		}
+		return &modelConn{info: codec.Info{Multiplexed: s.streams > 0}}, route.Reached{Route: route.Route{Hop: t.Prefer}}, s.err
+	}
+	p := New(config)
+	var target route.Target
+	if s.streams > 0 {
+		target.Forecast = route.MaybeMultiplexed
+	}
+	all := make([]*waiter, waiters)
+	for i := range all {
+		all[i], _ = p.enter(b.Context(), &target, nil, time.Now(), new(Grant))
+	}
+	close(queued)
+	for _, w := range all {
+		<-w.ready
+		if w.err != s.err {
+			b.Fatal(w.err)
+		}
+	}
+	for _, w := range all {
+		if w.err == nil {
+			p.Release(w.grant, Result{Evidence: Answered})
+		}
+	}
+	<-p.Close()
 }
 
 func TestReuseDoesNotAllocate(t *testing.T) {

@@ -125,8 +125,7 @@ func (c *Conn) lend(borrower route.Address) (Grant, bool) {
 		return Grant{}, false
 	}
 	h.pool.noteRequest()
-	g := c.grant(now)
-	g.Borrowed = true
-	g.asked = &borrower
+	g := Grant{Borrowed: true, asked: new(borrower)}
+	c.grant(&g, now)
 	return g, true
 }

@@ -219,9 +219,13 @@ func (c *Conn) endPromise() {
 	c.graceEnds = never
 }
 
-func (c *Conn) grant(now instant) Grant {
+// grant fills g, which is zero, with a stream on c. That is quicker than returning one.
+func (c *Conn) grant(g *Grant, now instant) {
 	h := c.host
-	g := Grant{Conn: c, Reused: c.used, HasAlternative: c.reached.HasAlternative, answers: h.history.answers}
+	g.Conn = c
+	g.Reused = c.used
+	g.HasAlternative = c.reached.HasAlternative
+	g.answers = h.history.answers
 	if c.isIdle() {
 		g.WasIdle = true
 		g.IdleFor = max(now-c.idleSince, 0)
@@ -239,7 +243,6 @@ func (c *Conn) grant(now instant) Grant {
 	if h.config.SingleUse {
 		c.retire(codec.ByClient, now)
 	}
-	return g
 }
 
 func (c *Conn) release(now instant) {

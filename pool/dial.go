@@ -65,7 +65,7 @@ func (h *host) atLimit() bool {
 
 func (h *host) mayDial(l *lane, now instant) bool {
 	strict := h.config.StrictStreams && h.forecast == route.Multiplexed && !h.config.SingleUse
-	return !h.atLimit() && now >= h.dialFrom && !(strict && l.open+l.dials > 0)
+	return !h.atLimit() && !h.resting(now) && !(strict && l.open+l.dials > 0)
 }
 
 // streamsPerDial returns how many waiters a new connection is expected to serve.
@@ -288,7 +288,8 @@ func (d *dial) fail(now instant) {
 	l.unreserve(fanOut)
 	l.checkHealth()
 	if owner != nil {
-		h.resolve(owner, Grant{StoppedAt: d.tracker.Load()}, d.err, now)
+		owner.grant.StoppedAt = d.tracker.Load()
+		h.resolve(owner, d.err, now)
 	}
 }
 
@@ -296,13 +297,15 @@ func (d *dial) fail(now instant) {
 func (d *dial) succeed(c *Conn, now instant) {
 	h, l, owner := d.host, d.lane, d.owner
 	if h.balancer != nil {
-		l = h.balancer.laneFor(c.reached.Route, d.lane)
+		l = h.balancer.laneFor(c.reached.Route, d.lane, now)
 	}
 	l.failedDials = 0
 	l.overdueDials = 0
 	l.connectedAt = now
 	h.learnProtocol(c.multiplexed)
-	spare := c.multiplexed && d.need != needed && l.newest != nil && l.newest.couldServe(h.waiting())
+	// An owner that was meant for another lane keeps c, or it would only dial again.
+	mayBeSpare := c.multiplexed && d.need != needed && (l == d.lane || owner == nil)
+	spare := mayBeSpare && l.newest != nil && l.newest.couldServe(h.waiting())
 	cancelled := d.state == ended
 	probe := d.state == probing
 	unusable := c.reason != "" || !l.listed()

@@ -27,10 +27,11 @@ type history struct {
 	// unusedCloses counts connections that their server ended before it took a
 	// request, since the last answer.
 	unusedCloses int
+	restUntil    instant // a short while after the last of them
 }
 
 // weigh draws conclusions from an exchange that has ended.
-func (h *host) weigh(g Grant, evidence Evidence, now instant) {
+func (h *host) weigh(g *Grant, evidence Evidence, now instant) {
 	if evidence == NoEvidence {
 		return
 	}
@@ -52,7 +53,7 @@ func (h *host) weigh(g Grant, evidence Evidence, now instant) {
 // suspectIdle follows an exchange that got no answer on a connection that had
 // been idle. A NAT or a restart kills idle connections together and in silence,
 // so the second such exchange in a row closes the rest.
-func (h *host) suspectIdle(g Grant, now instant) {
+func (h *host) suspectIdle(g *Grant, now instant) {
 	switch {
 	case g.IdleFor < patience && g.answers != h.history.answers:
 		// It had hardly been idle and others were answered meanwhile: a slow request in a busy pool.
@@ -77,10 +78,15 @@ func (h *host) weighClose(c *Conn) {
 		c.lane.pauses = 0 // so that the next connection carries a request, which can report the fault
 	}
 	h.history.unusedCloses++
+	h.history.restUntil = time.Since(h.epoch) + route.AttemptDelay
 	if h.history.unusedCloses > maxUnusedCloses {
-		h.dialFrom = time.Since(h.epoch) + route.AttemptDelay
 		c.blame(route.Failed)
 	}
+}
+
+// resting reports whether dials must wait because connections keep dying unused.
+func (h *host) resting(now instant) bool {
+	return h.history.unusedCloses > maxUnusedCloses && now < h.history.restUntil
 }
 
 // blame records a setback of c's route.

@@ -35,20 +35,19 @@ type Result struct {
 
 // Acquire returns a grant on a connection to t, and waits for one until ctx
 // ends. A dial that it starts sees ctx's values, but not its end.
-func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Grant, error) {
+func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (g Grant, err error) {
 	var routes []route.Route
 	if p.coalescer != nil && p.find(t.Address) == nil {
-		g, found, err := p.borrow(ctx, t)
+		g, routes, err = p.borrow(ctx, t)
 		if err != nil {
 			return Grant{StoppedAt: &route.Step{Phase: codec.PhaseDNS}}, err
 		}
 		if g.Conn != nil {
 			return g, nil
 		}
-		routes = found
 		now = time.Now()
 	}
-	g, w, err := p.enter(ctx, t, routes, now)
+	w, err := p.enter(ctx, t, routes, now, &g)
 	if w == nil {
 		return g, err
 	}
@@ -60,13 +59,13 @@ func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Gra
 	}
 }
 
-// enter returns a grant, a waiter or an error.
-func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route, at time.Time) (Grant, *waiter, error) {
+// enter fills g at once if it can, and otherwise returns a waiter or an error.
+func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route, at time.Time, g *Grant) (*waiter, error) {
 	h := p.lockHost(t, at)
 	now := h.clock(at)
 	defer h.unlock(now)
 	if p.closed.Load() {
-		return Grant{}, nil, ErrClosed
+		return nil, ErrClosed
 	}
 	p.noteRequest()
 	if h.balancer != nil {
@@ -74,17 +73,18 @@ func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route,
 	}
 	if h.waiting() == 0 && now >= h.heldUntil {
 		if c := h.lanes.Top().free(now); c != nil {
-			return c.grant(now), nil, nil
+			c.grant(g, now)
+			return nil, nil
 		}
 	}
 	// With no limit to queue at, what is left to bound is the wait for dials.
 	hasLimit := p.config.MaxConnsPerHost > 0 || p.config.StrictStreams
 	if !hasLimit && p.config.MaxQueued > 0 && h.waiting() >= p.config.MaxQueued {
-		return Grant{}, nil, ErrQueueFull
+		return nil, ErrQueueFull
 	}
 	w := &waiter{ready: make(chan struct{}), ctx: ctx, routes: routes, host: h, since: now}
 	h.queued.PushBack(&w.inHost, w)
-	return Grant{}, w, nil
+	return w, nil
 }
 
 // cancel gives up w's place, or its grant if it has one by now. It returns what w was waiting for.
@@ -93,7 +93,8 @@ func (w *waiter) cancel() *route.Step {
 	now := h.lock()
 	defer h.unlock(now)
 	if w.inHost.Listed() {
-		h.resolve(w, Grant{StoppedAt: w.awaitedStep(now)}, context.Canceled, now)
+		w.grant.StoppedAt = w.awaitedStep(now)
+		h.resolve(w, context.Canceled, now)
 		h.cancelOrphans(maxOrphans)
 	} else if w.grant.Conn != nil {
 		w.grant.Conn.release(now)
@@ -123,7 +124,7 @@ func (p *Pool) Release(g Grant, result Result) codec.CloseReason {
 	}
 	now := c.host.lock()
 	defer c.host.unlock(now)
-	c.host.weigh(g, result.Evidence, now)
+	c.host.weigh(&g, result.Evidence, now)
 	if result.IdleLimit != 0 {
 		c.idleLimit = min(result.IdleLimit, after(0, p.config.IdleTimeout))
 	}

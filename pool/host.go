@@ -20,7 +20,7 @@ type host struct {
 	mu          sync.Mutex
 	forgottenAs uint64 // zero until it has left the pool; see forgotten
 	counts      Counts
-	alarm       alarm // for heldUntil and dialFrom
+	alarm       alarm // for heldUntil and history.restUntil
 
 	lanes    list.Heap[lane] // the best on top
 	balancer *balancer       // nil without Balance
@@ -37,7 +37,6 @@ type host struct {
 	dials       list.List[dial] // running, oldest first
 	orphans     list.List[dial]
 	sharedDials list.List[dial] // those that promise several streams
-	dialFrom    instant         // no dial starts before then
 
 	forecast    route.Forecast
 	streamLimit int // the last above zero that a server announced
@@ -82,13 +81,22 @@ func (h *host) unlock(now instant) {
 		h.dispatch(now)
 	}
 	if h.slots == 0 && h.conns.Len() == 0 && h.waiting() == 0 && h.forgottenAs == 0 {
-		h.stopBackground()
-		h.pool.idle.remove(h)
-		h.pool.forgotten.add(h)
-		h.pool.hosts.Delete(h.target.Address)
+		h.forget(now)
 	}
 	h.mu.Unlock()
 	h.pool.idle.trim()
+}
+
+// forget takes a host that has nothing left out of the pool.
+func (h *host) forget(now instant) {
+	if now < h.history.restUntil && !h.pool.closed.Load() {
+		h.alarm.set(h.history.restUntil, now, h) // or retries would find a host with no history
+		return
+	}
+	h.stopBackground()
+	h.pool.idle.remove(h)
+	h.pool.forgotten.add(h)
+	h.pool.hosts.Delete(h.target.Address)
 }
 
 // ring has h look at its waiters again.
@@ -129,7 +137,7 @@ func (h *host) firstWaiter() *waiter {
 }
 
 // resolve ends a wait.
-func (h *host) resolve(w *waiter, g Grant, err error, now instant) {
+func (h *host) resolve(w *waiter, err error, now instant) {
 	if w.dial != nil {
 		w.dial.disown(err == nil)
 	}
@@ -141,11 +149,14 @@ func (h *host) resolve(w *waiter, g Grant, err error, now instant) {
 		h.counts.Waits++
 		h.counts.WaitTime += max(now-w.since, 0)
 	}
-	w.grant, w.err = g, err
+	w.err = err
 	close(w.ready)
 }
 
-func (h *host) serve(w *waiter, c *Conn, now instant) { h.resolve(w, c.grant(now), nil, now) }
+func (h *host) serve(w *waiter, c *Conn, now instant) {
+	c.grant(&w.grant, now)
+	h.resolve(w, nil, now)
+}
 
 // dispatchBatch bounds the steps taken under one hold of a host's lock.
 const dispatchBatch = 128
@@ -192,10 +203,10 @@ func (h *host) step(now instant) bool {
 			h.serve(h.queued.Front(), other, now)
 		}
 	case h.config.MaxQueued > 0 && unplaced > h.config.MaxQueued:
-		h.resolve(h.queued.Back(), Grant{}, ErrQueueFull, now)
+		h.resolve(h.queued.Back(), ErrQueueFull, now)
 	default:
-		if now < h.dialFrom {
-			h.alarm.set(h.dialFrom, now, h)
+		if h.resting(now) {
+			h.alarm.set(h.history.restUntil, now, h)
 		}
 		return false
 	}

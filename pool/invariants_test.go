@@ -238,11 +238,14 @@ func (m *model) checkStats(t *rapid.T) {
 		want.Streams += c.held * (1 - c.closes)
 		want.Reuses += max(c.grants-1, 0)
 	}
-	for _, h := range m.hosts {
-		want.Hosts += min(len(m.connsOf(h))+len(m.dialsOf(h))+len(m.waitersOf(h)), 1)
-	}
-
 	total, hosts := m.pool.Stats()
+	for _, h := range m.hosts {
+		inUse := len(m.connsOf(h))+len(m.dialsOf(h))+len(m.waitersOf(h)) > 0
+		lingers := !m.closed && time.Since(h.closedAt) < route.AttemptDelay && hosts[h.target.String()] != nil
+		if inUse || lingers {
+			want.Hosts++
+		}
+	}
 	got := gauges{Hosts: len(hosts), Dialing: total.Dialing, Streams: total.Streams, Waiting: total.Waiting, Reuses: int(total.Reuses)}
 	for _, conns := range []ConnCounts{total.HTTP1, total.HTTP2, total.Other["HTTP/3.0"]} {
 		got.Open += conns.Active + conns.Idle + conns.Draining

@@ -291,7 +291,8 @@ func (m *model) newRequest(h *modelHost) *modelRequest {
 
 func (m *model) acquire(t *rapid.T, h *modelHost) {
 	r, target, ahead := m.newRequest(h), h.target, len(m.waitersOf(h))
-	g, w, err := m.pool.enter(context.WithValue(context.Background(), requestID{}, r.id), &target, nil, time.Now())
+	var g Grant
+	w, err := m.pool.enter(context.WithValue(context.Background(), requestID{}, r.id), &target, nil, time.Now(), &g)
 	r.waiter = w
 	switch {
 	case err == ErrQueueFull && exceeds(ahead+1, m.config.MaxQueued):
@@ -373,7 +374,10 @@ func (m *model) drawConnect(t *rapid.T) {
 }
 
 func (m *model) connectAll(t *rapid.T) {
-	for len(m.dials) > 0 {
+	for made := 0; len(m.dials) > 0; made++ {
+		if made > 100+10*m.made {
+			t.Fatal("dials succeed and serve nobody")
+		}
 		d := m.dials[0]
 		if c := m.newConn(t, d); isMultiplexed(c) {
 			c.setLimit(3)

@@ -120,7 +120,7 @@ func (p *Pool) Close() <-chan struct{} {
 	p.closed.Store(true)
 	p.eachHost(func(h *host, now instant) {
 		for h.waiting() > 0 {
-			h.resolve(h.firstWaiter(), Grant{}, ErrClosed, now)
+			h.resolve(h.firstWaiter(), ErrClosed, now)
 		}
 		for d := range h.dials.All {
 			d.cancel()

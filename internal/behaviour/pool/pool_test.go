@@ -362,6 +362,11 @@ func TestPoolRejectsNonsensicalSettings(t *testing.T) {
 		"Decoders":         func(n *SimNet) { n.Transport.Decoders = []sluice.Decoder{{Encoding: "br"}} },
 		"Resolver":         func(n *SimNet) { n.Transport.Balance, n.Transport.Resolver = true, nil },
 		"DialTLSContext":   func(n *SimNet) { n.Transport.Balance, n.Transport.DialTLSContext = true, n.Dial },
+		"DialTLSContext would bypass": func(n *SimNet) {
+			n.Transport.DialContext = nil
+			n.Transport.DialTLSContext = n.Dial
+			n.Transport.Dialer = &net.Dialer{ControlContext: func(context.Context, string, string, syscall.RawConn) error { return nil }}
+		},
 		"Control": func(n *SimNet) {
 			n.Transport.Dialer = &net.Dialer{Control: func(string, string, syscall.RawConn) error { return nil }}
 		},
