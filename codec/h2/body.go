@@ -38,9 +38,14 @@ func newPiece(data []byte) piece {
 	if len(data) <= smallPiece {
 		return piece{data: data}
 	}
+	return piece{data, chunkOf(data)}
+}
+
+// chunkOf returns a copy of data in a recyclable buffer.
+func chunkOf(data []byte) *buffer.Buffer {
 	chunk := buffer.Get(len(data))
 	chunk.B = append(chunk.B, data...)
-	return piece{data, chunk}
+	return chunk
 }
 
 func (b *body) add(p piece) {

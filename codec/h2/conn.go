@@ -1,7 +1,8 @@
 // Package h2 is the HTTP/2 codec (RFC 9113).
 //
 // A connection has a reader, a goroutine that never writes, and a writer, one
-// that never reads and runs only while there is something to send. A request
+// that never reads and runs only while there is something to send. (A caller
+// may stand in for the writer if its write cannot block.) A request
 // has no goroutine of its own. It waits in a queue until the writer takes it
 // into a batch, which is the frames of one write to the network. Until then it
 // has no stream ID and has left no trace, so a cancel simply removes it.
@@ -113,6 +114,8 @@ func NewConn(wire *socket.Wire, state *tls.ConnectionState, config *Config, owne
 		reports:    reports{owner: owner, told: capacity{limit: -1}},
 	}
 	c.framer = http2.NewFramer(&c.control, nil)
+	// Small writes take several times their size, in TLS and in the kernel.
+	c.outflow.socketRoom = int64(min(wire.Socket.SendCapacity()/8, socket.TLSRecordSize))
 
 	c.control.WriteString(http2.ClientPreface)
 	c.framer.WriteSettings(

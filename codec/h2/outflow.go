@@ -34,7 +34,11 @@ type connOutflow struct {
 	writer writerState
 	// Batches are numbered from 1. These are the latest to have reached each stage.
 	taken, copied, written int64
-	unsentFrom             uint32 // the first stream ID of a batch that failed before its first byte
+
+	bytesWritten int64
+	bytesRead    int64  // how many of them a response has proved that the server read
+	socketRoom   int64  // how many can wait unread without blocking a write
+	unsentFrom   uint32 // the first stream ID of a batch that failed before its first byte
 }
 
 // streamOutflow is the sending side of a stream.
@@ -45,6 +49,7 @@ type streamOutflow struct {
 	node     list.Node[stream]
 	settings int64 // how many SETTINGS frames had come when it joined the direct queue
 
+	offset  int64    // bytesWritten before its head
 	message *message // until the writer takes it
 	write   write    // what is left of the call of WriteBody or WriteLast
 	batch   int64    // the last to take part of a write
@@ -199,6 +204,7 @@ func (c *Conn) acknowledgeLocked(b *batch) {
 func (s *stream) takeHeadLocked() turn {
 	s.advanceLocked(sendHeaders)
 	s.progress = codec.Unanswered
+	s.outflow.offset = s.conn.outflow.bytesWritten
 	t := turn{id: s.id, message: s.outflow.message, increment: s.openWindowLocked()}
 	s.outflow.message = nil
 	if t.message.whole {
@@ -234,7 +240,11 @@ func (s *stream) WriteBody(p []byte) error { return s.send(write{data: p}) }
 
 // WriteLast implements [codec.Stream].
 func (s *stream) WriteLast(p []byte, trailer []codec.Field) error {
-	return s.send(write{data: p, last: true, trailer: appendFields(nil, trailer)})
+	fields := appendFields(nil, trailer)
+	if len(fields) == 0 && s.joinHead(p) {
+		return nil
+	}
+	return s.send(write{data: p, last: true, trailer: fields})
 }
 
 // send waits until the writer has copied w. It waits for the last piece to be

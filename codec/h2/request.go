@@ -56,8 +56,7 @@ func newMessage(req *codec.Request) (*message, error) {
 	}
 	*m = message{fields: fields, size: listSize(fields), whole: !req.HasBody}
 	if n := len(req.Payload); 0 < n && n <= maxPayload && req.Trailers == "" {
-		m.body = buffer.Get(n)
-		m.body.B = append(m.body.B, req.Payload...)
+		m.body = chunkOf(req.Payload)
 		m.whole = true
 	}
 	return m, nil
@@ -116,7 +115,32 @@ func (c *Conn) Open(ctx context.Context, req *codec.Request) (codec.Stream, bool
 	s.spendLocked(len(m.payload()))
 	s.outflow.message = m
 	s.scheduleLocked()
-	return s, !m.whole, nil
+	uploading := !m.whole
+	if !uploading {
+		c.writeIfQuickLocked(m.size + len(m.payload()))
+	}
+	return s, uploading, nil
+}
+
+// joinHead adds a small body to a head that is still queued, as Open would have,
+// which spares the upload a wait for the writer. It reports whether it could.
+func (s *stream) joinHead(body []byte) bool {
+	if len(body) == 0 || len(body) > turnSize {
+		return false
+	}
+	chunk := chunkOf(body)
+	c := s.conn
+	f := &s.outflow
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if s.state != idle || f.settings != c.peer.received || int64(len(body)) > s.roomLocked() {
+		chunk.Free()
+		return false
+	}
+	s.spendLocked(len(body))
+	f.message.body = chunk
+	f.message.whole = true
+	return true
 }
 
 // admitLocked lets a request in even after a write has failed: it stays

@@ -77,6 +77,7 @@ func (c *Conn) onHead(id uint32, h head, err error, endStream bool) {
 		return // such as a late answer to a request that was cancelled
 	}
 	c.refusals = 0
+	c.outflow.bytesRead = max(c.outflow.bytesRead, s.outflow.offset)
 	s.progress = codec.Reached
 	if !s.state.receiving() {
 		s.rejectLocked(http2.ErrCodeStreamClosed, errAfterEnd)

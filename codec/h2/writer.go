@@ -12,8 +12,12 @@ import (
 	"github.com/sluice/sluice/codec/socket"
 )
 
-// maxKeptBatch is the largest batch whose space is recycled.
-const maxKeptBatch = 1 << 20
+const (
+	// maxKeptBatch is the largest batch whose space is recycled.
+	maxKeptBatch = 1 << 20
+	// fewCallers is how many held streams still leave writes unlikely to be shared.
+	fewCallers = 4
+)
 
 type writerState uint8
 
@@ -55,44 +59,52 @@ func (c *Conn) startWriterLocked() {
 	}
 }
 
-// runWriter is the only writer to the wire, so that a blocked write never
-// holds up a caller or the reader.
+// runWriter does the writing that might block, so that it never holds up a caller or the reader.
 func (c *Conn) runWriter(crowded bool) {
 	if crowded {
 		runtime.Gosched() // other callers are probably runnable: let them add their requests
 	}
-	b := batches.Get().(*batch)
-	var err error
 	c.mu.Lock()
-	for err == nil && c.hasOutputLocked() {
-		err = c.writeBatchLocked(b)
+	for c.outflow.writer == writerRunning && c.hasOutputLocked() {
+		c.writeBatchLocked()
 	}
-	last := err != nil || c.state == connClosed
-	c.outflow.writer = writerResting
-	if last {
+	switch {
+	case c.outflow.writer == writerGone:
+		c.unlockAndReport()
+	case c.state == connClosed:
 		c.outflow.writer = writerGone
+		c.mu.Unlock()
+		c.wire.Close()
+		close(c.writerDone)
+	default:
+		c.outflow.writer = writerResting
+		c.shedIfIdleLocked()
+		c.mu.Unlock()
 	}
-	c.shedIfIdleLocked()
-	c.mu.Unlock()
-	if cap(b.out) <= maxKeptBatch {
-		batches.Put(b)
-	}
-	if !last {
+}
+
+// writeIfQuickLocked lets the caller of Open be the writer for one batch, which
+// saves waking a thread. That is for a connection with few requests, whose
+// writes would not be shared anyway, and only if the write cannot block: the
+// socket has room even for all that the server may not have read.
+func (c *Conn) writeIfQuickLocked(size int) {
+	f := &c.outflow
+	unread := f.bytesWritten - f.bytesRead + int64(c.control.Len()+size)
+	if f.writer != writerResting || c.held > fewCallers || unread > f.socketRoom || f.direct.Len() > 1 || f.nextUpload() != nil {
 		return
 	}
-	if err != nil {
-		// The reader ends the connection, after any responses or GOAWAY that have arrived.
-		c.wire.WriteFailed(err)
-	} else {
-		c.wire.Close()
+	f.writer = writerRunning
+	c.writeBatchLocked()
+	if f.writer == writerRunning {
+		f.writer = writerResting
 	}
-	close(c.writerDone)
-	c.report()
 }
 
 // writeBatchLocked sends one batch. It releases the lock meanwhile.
-func (c *Conn) writeBatchLocked(b *batch) error {
+func (c *Conn) writeBatchLocked() {
 	f := &c.outflow
+	b := batches.Get().(*batch)
+	defer b.free()
 	c.fillLocked(b)
 	if c.reports.told != c.capacityLocked() {
 		go c.report() // the owner may close the connection, which waits for the writer
@@ -112,22 +124,33 @@ func (c *Conn) writeBatchLocked(b *batch) error {
 		}
 	}
 
+	if err != nil {
+		// The reader ends the connection, after any responses or GOAWAY that have arrived.
+		c.wire.WriteFailed(err)
+	}
+
 	c.mu.Lock()
+	f.bytesWritten += int64(n)
 	if err == nil {
 		f.written = f.taken
 	} else {
 		if n == 0 {
 			f.unsentFrom = b.firstID
 		}
+		f.writer = writerGone
+		close(c.writerDone)
 		c.enterLocked(connBroken, codec.Broken, err)
 		c.eachStreamLocked(func(s *stream) { s.writable.Broadcast() })
 	}
 	b.wakeUploadersLocked(true)
-	clear(b.turns)
-	b.turns = b.turns[:0]
-	b.out = b.out[:0]
-	b.tableSizes = nil
-	return err
+}
+
+func (b *batch) free() {
+	if cap(b.out) <= maxKeptBatch {
+		clear(b.turns)
+		*b = batch{turns: b.turns[:0], out: b.out[:0], block: b.block}
+		batches.Put(b)
+	}
 }
 
 // wakeUploadersLocked wakes the callers whose wait may have ended now that
