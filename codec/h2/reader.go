@@ -1,8 +1,10 @@
 package h2
 
 import (
+	"bufio"
 	"cmp"
 	"errors"
+	"sync"
 
 	"golang.org/x/net/http2"
 
@@ -20,27 +22,64 @@ const (
 
 // A reader is the state of a connection's reading goroutine.
 type reader struct {
-	conn    *Conn
-	in      input
-	framer  *http2.Framer
-	decoder *decoder
+	conn       *Conn
+	decoder    *decoder
+	*workspace // nil while it waits for a frame
 }
 
+// A workspace is what a reader needs only while frames are arriving. Sharing
+// them keeps an idle connection small.
+type workspace struct {
+	in       *bufio.Reader
+	framer   *http2.Framer // reads from in
+	fields   []field
+	literals literals
+}
+
+var workspaces = sync.Pool{New: func() any {
+	w := &workspace{in: bufio.NewReaderSize(nil, socket.TLSRecordSize)}
+	w.framer = http2.NewFramer(nil, w.in)
+	w.framer.SetReuseFrames()
+	return w
+}}
+
 func newReader(c *Conn) *reader {
-	r := &reader{conn: c, in: input{conn: c}, decoder: newDecoder(c.config.DecoderTableSize)}
-	r.framer = http2.NewFramer(nil, &r.in)
-	r.framer.SetMaxReadFrameSize(uint32(c.config.MaxReadFrameSize))
-	r.framer.SetReuseFrames()
-	return r
+	return &reader{conn: c, decoder: newDecoder(c.config.DecoderTableSize)}
 }
 
 func (r *reader) run() {
 	var err error
 	for first := true; err == nil; first = false {
-		r.in.awaitFrame()
+		if first || r.in.Buffered() == 0 {
+			r.awaitFrame()
+		}
 		err = r.readFrame(first)
 	}
 	r.conn.fail(r.explain(err))
+}
+
+// awaitFrame waits for the next frame to start, without a workspace.
+func (r *reader) awaitFrame() {
+	if r.workspace != nil {
+		r.in.Reset(nil)
+		workspaces.Put(r.workspace)
+		r.workspace = nil
+	}
+	r.conn.wire.AwaitReadable()
+	r.workspace = workspaces.Get().(*workspace)
+	r.in.Reset(r)
+	r.framer.SetMaxReadFrameSize(uint32(r.conn.config.MaxReadFrameSize))
+}
+
+// Read reads the wire and notes the sign of life.
+func (r *reader) Read(p []byte) (int, error) {
+	c := r.conn
+	n, err := c.wire.Read(p)
+	if n > 0 {
+		c.lastRead.Store(int64(c.clock()))
+		c.reads.Add(1)
+	}
+	return n, err
 }
 
 // explain turns the framer's errors into the connection's.
@@ -56,20 +95,13 @@ func (r *reader) explain(err error) error {
 
 func (r *reader) readFrame(first bool) error {
 	h, err := r.framer.ReadFrameHeader()
-	// Plain DATA and HEADERS are nearly all traffic. They are read in place.
 	switch {
 	case err != nil:
 		return err
 	case first && h.Type != http2.FrameSettings:
 		return protocolError("server's first frame is not SETTINGS")
-	case h.StreamID == 0:
-	case h.Type == http2.FrameData && !h.Flags.Has(http2.FlagDataPadded):
+	case h.Type == http2.FrameData && h.StreamID != 0 && !h.Flags.Has(http2.FlagDataPadded):
 		return r.readPlainData(h)
-	case h.Type == http2.FrameHeaders && h.Flags&^http2.FlagHeadersEndStream == http2.FlagHeadersEndHeaders && h.Length <= socket.TLSRecordSize:
-		if err := r.in.fill(int(h.Length)); err != nil {
-			return err
-		}
-		return r.onBlock(h, r.in.take(int(h.Length)))
 	}
 	return r.readWithFramer(h)
 }
@@ -93,7 +125,7 @@ func (r *reader) readWithFramer(h http2.FrameHeader) error {
 	case *http2.DataFrame:
 		return r.conn.onData(f.StreamID, f.Data(), int(f.Length)-len(f.Data()), f.StreamEnded())
 	case *http2.HeadersFrame:
-		return r.readLongBlock(f)
+		return r.readBlock(f)
 	}
 	return r.onControl(frame)
 }
@@ -110,28 +142,33 @@ func tooShort(h http2.FrameHeader) bool {
 	return h.Length < need
 }
 
-// readPlainData passes a frame on piece by piece, as it arrives.
+// readPlainData passes a frame on piece by piece, so that a long frame on a
+// slow link does not look like a stall.
 func (r *reader) readPlainData(h http2.FrameHeader) error {
 	left := int(h.Length)
 	for {
-		if err := r.in.fill(min(left, 1)); err != nil {
+		if _, err := r.in.Peek(min(left, 1)); err != nil {
 			return err
 		}
-		data := r.in.take(min(left, len(r.in.unread), socket.TLSRecordSize))
+		data, _ := r.in.Peek(min(left, r.in.Buffered()))
 		left -= len(data)
 		err := r.conn.onData(h.StreamID, data, 0, left == 0 && h.Flags.Has(http2.FlagDataEndStream))
+		r.in.Discard(len(data))
 		if err != nil || left == 0 {
 			return err
 		}
 	}
 }
 
-// readLongBlock gathers a header block from its frames.
-func (r *reader) readLongBlock(first *http2.HeadersFrame) error {
+// readBlock gathers a header block from its frames.
+func (r *reader) readBlock(first *http2.HeadersFrame) error {
 	h := first.FrameHeader
+	if first.HeadersEnded() {
+		return r.onBlock(h, first.HeaderBlockFragment())
+	}
 	block := append([]byte(nil), first.HeaderBlockFragment()...)
 	limit := r.conn.config.MaxHeadBytes
-	for ended := first.HeadersEnded(); !ended; {
+	for ended := false; !ended; {
 		frame, err := r.framer.ReadFrame() // it lets only this stream's CONTINUATION through
 		if err != nil {
 			return err
@@ -158,11 +195,10 @@ func (c *Conn) blame(id uint32, err error) error {
 
 func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 	c := r.conn
-	space := r.in.space
 	limit := c.config.MaxHeadBytes
 	maxFields := codec.MaxFields(limit)
 	// There is room for :status, and for one field too many.
-	fields, size, err := r.decoder.decode(space.fields[:0], block, maxFields+2, &space.literals)
+	fields, size, err := r.decoder.decode(r.fields[:0], block, maxFields+2, &r.literals)
 	if err != nil {
 		return c.blame(frame.StreamID, connError{http2.ErrCodeCompression, err})
 	}
@@ -179,9 +215,9 @@ func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 		h, err = buildHead(fields)
 		h.size = int(size)
 	}
-	space.fields = nil
+	r.fields = nil
 	if len(block) <= socket.TLSRecordSize && len(fields) <= maxKeptFields {
-		space.fields = fields
+		r.fields = fields
 	}
 	c.onHead(frame.StreamID, h, err, frame.Flags.Has(http2.FlagHeadersEndStream))
 	return nil

@@ -55,7 +55,7 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 func (c *Conn) startWriterLocked() {
 	if c.outflow.writer == writerResting && (c.hasOutputLocked() || c.state == connClosed) {
 		c.outflow.writer = writerRunning
-		go c.runWriter(c.held > 1)
+		go c.runWriter(c.held > fewCallers)
 	}
 }
 
