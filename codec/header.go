@@ -10,20 +10,7 @@ import (
 )
 
 // ValidValue reports whether v is free of control characters other than tab.
-// It looks at eight bytes at a time, since tokens and cookies are long.
-func ValidValue(v string) bool {
-	const ones, highs = 0x0101010101010101, 0x8080808080808080
-	for len(v) >= 8 {
-		x := uint64(v[0]) | uint64(v[1])<<8 | uint64(v[2])<<16 | uint64(v[3])<<24 |
-			uint64(v[4])<<32 | uint64(v[5])<<40 | uint64(v[6])<<48 | uint64(v[7])<<56
-		del := x ^ 0x7f*ones
-		if ((x-0x20*ones)&^x|(del-ones)&^del)&highs != 0 {
-			break
-		}
-		v = v[8:]
-	}
-	return httpguts.ValidHeaderFieldValue(v)
-}
+func ValidValue(v string) bool { return httpguts.ValidHeaderFieldValue(v) }
 
 // A HeaderBuilder makes an http.Header whose slices of values share allocations.
 type HeaderBuilder struct {
