@@ -54,8 +54,10 @@ func TakeBytes(n int) PeerStep {
 }
 
 // StartTLS makes an HTTP/1 peer the origin at the far end of a tunnel: later
-// steps run inside TLS.
-func StartTLS(c *PeerConn) {
-	c.Conn = tls.Server(c.Conn, &tls.Config{Certificates: []tls.Certificate{ServerCert}})
-	c.in = bufio.NewReader(c.Conn)
+// steps run inside TLS. It offers the given ALPN protocols.
+func StartTLS(protocols ...string) PeerStep {
+	return func(c *PeerConn) {
+		c.Conn = tls.Server(c.Conn, &tls.Config{Certificates: []tls.Certificate{ServerCert}, NextProtos: protocols})
+		c.in = bufio.NewReader(c.Conn)
+	}
 }

@@ -2,6 +2,7 @@ package differential_test
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -88,10 +89,13 @@ func TestTroubledDials(t *testing.T) {
 		{name: "150 responses left unread", caller: leavesUnread(150)},
 	}, H1, HTTPS1, H2)
 	compareAll(t, []scene{
+		{name: "first handshake is reset", server: PeerScript{Pause(50 * time.Millisecond), ResetSocket}, others: PeerScript{Pause(50 * time.Millisecond)}, caller: staggered(5)},
 		{name: "first handshake stalls", server: PeerScript{Pause(time.Hour), ResetSocket}, caller: staggered(5)},
 	}, HTTPS1, H2)
 	large := PeerScript{Forever(TakeRequest, AnswerWith(200, Noise(60_000)))}
 	compareAll(t, []scene{
+		{name: "unread responses over the stream limit", server: PeerScript{Greet(MaxStreams(10))}, configure: oneConn, caller: leavesUnread(30)},
+		{name: "1,100 responses left unread on one connection", configure: oneConn, caller: leavesUnread(1100)},
 		{name: "100 large responses left unread on one connection", server: large, configure: oneConn, caller: leavesUnread(100)},
 	}, H2)
 }
@@ -109,7 +113,7 @@ func getSecure(s *stage) {
 // The peer is the proxy, and then the origin inside the tunnel.
 func TestOddProxies(t *testing.T) {
 	connects := func(name string, answer ...PeerStep) scene {
-		return scene{name: name, server: PeerScript{TakeHead, Repeat(1, answer...), StartTLS}, configure: viaProxy("http://proxy.test"), caller: getSecure}
+		return scene{name: name, server: PeerScript{TakeHead, Repeat(1, answer...), StartTLS()}, configure: viaProxy("http://proxy.test"), caller: getSecure}
 	}
 	socks := func(name string, pause time.Duration, boundAddress string) scene {
 		const greeting, request = 3, 7 + len("example.test")
@@ -131,7 +135,9 @@ func TestOddProxies(t *testing.T) {
 		connects("tunnel to a slow origin", Say(ok11+"\r\n"), Pause(10*time.Minute)),
 		socks("SOCKS with an IPv4 address", 0, ipv4),
 		socks("SOCKS with a name", 0, "\x03\x01x"),
+		socks("SOCKS after two minutes", 2*time.Minute, ipv4),
 		{name: "407 to a plain request", server: answers(AnswerWith(407, "who?")), configure: viaProxy("http://user:p%40ss@proxy.test")},
+		{name: "proxy with an unknown scheme", configure: viaProxy("proxy://proxy.test:3128")},
 		{name: "proxy with no scheme", configure: viaProxy("//proxy.test:3128")},
 	}, H1)
 }
@@ -177,9 +183,30 @@ func TestOddRequests(t *testing.T) {
 	}, H1, H2)
 	compareAll(t, []scene{
 		{name: "Host with a space", caller: edited(func(r *http.Request) { r.Host = "a b" })},
+		{name: "framing field named as a trailer, with a length", caller: edited(func(r *http.Request) { r.Trailer = http.Header{"Content-Length": nil} })},
+		{name: "empty Protocols", configure: func(t *http.Transport) { t.Protocols = new(http.Protocols) }},
 	}, H1)
 	compareAll(t, []scene{
+		{name: "body whose Close fails", caller: edited(func(r *http.Request) { r.Body = failsToClose{r.Body} })},
 		{name: "length with no body", caller: edited(func(r *http.Request) { r.Body = nil })},
 	}, H2)
-	compareAll(t, []scene{}, H1)
+}
+
+func TestOddTLS(t *testing.T) {
+	// offers names the ALPN protocols of the client.
+	offers := func(protocols ...string) func(*http.Transport) {
+		return func(t *http.Transport) { t.TLSClientConfig.NextProtos = protocols }
+	}
+	cbc := func(t *http.Transport) {
+		t.TLSClientConfig.MaxVersion = tls.VersionTLS12
+		t.TLSClientConfig.CipherSuites = []uint16{tls.TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA}
+	}
+	compareAll(t, []scene{
+		{name: "CBC suite", configure: cbc},
+	}, HTTPS1, H2)
+	compareAll(t, []scene{
+		{name: "HTTP/1 under a private ALPN name", server: PeerScript{StartTLS("x-private")}, configure: offers("x-private"), caller: getSecure},
+		{name: "ALPN name http/1.0", server: PeerScript{StartTLS("http/1.0")}, configure: offers("http/1.0"), caller: getSecure},
+		{name: "HTTP/2 alone, and a server without ALPN", server: PeerScript{StartTLS()}, configure: func(t *http.Transport) { t.Protocols = H2.Protocols() }, caller: getSecure},
+	}, H1)
 }

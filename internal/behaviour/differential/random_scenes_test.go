@@ -141,5 +141,5 @@ func TestGeneratedScenes(t *testing.T) {
 		for seed := range *differentialSeeds / 2 {
 			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { newDice(seed).scene(m).mustCompare(t, m) })
 		}
-	}, H1, HTTPS1)
+	})
 }

@@ -6,17 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	"github.com/google/go-cmp/cmp"
-	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
 )
@@ -192,69 +188,4 @@ func (sc scene) setUp(t testing.TB, s *stage, m Mode, who rival) {
 	transport := sluice.From(standard)
 	s.transport = transport
 	t.Cleanup(func() { transport.Close() })
-}
-
-// completed reports whether any of the scene's own requests succeeded.
-func (tr transcript) completed() bool {
-	for path, r := range tr.results {
-		if path != afterwards && r.err == nil {
-			return true
-		}
-	}
-	return false
-}
-
-// shortfalls lists where sluice did worse than net/http, or answered
-// differently. Where net/http failed, sluice is free to do better.
-func shortfalls(standard, got transcript) (found []string) {
-	for _, path := range slices.Sorted(maps.Keys(standard.results)) {
-		want, have := standard.results[path], got.results[path]
-		if want.err != nil {
-			continue
-		}
-		diff := cmp.Diff(want.view, have.view, cmpopts.EquateEmpty())
-		switch {
-		case have.err != nil:
-			found = append(found, fmt.Sprintf("%s: net/http got %q, and sluice failed: %v", path, want.view.Status, have.err))
-		case diff != "":
-			found = append(found, fmt.Sprintf("%s (-net/http +sluice):\n%.1500s", path, diff))
-		case have.runs > want.runs:
-			found = append(found, fmt.Sprintf("%s: net/http sent it %d times, and sluice %d", path, want.runs, have.runs))
-		}
-	}
-	for _, upload := range standard.uploads {
-		if !slices.Contains(got.uploads, upload) {
-			found = append(found, "only net/http finished the upload "+upload)
-		}
-	}
-	return found
-}
-
-// compare plays sc with both transports and reports sluice's shortfalls. It
-// returns false if net/http failed too, so that the scene showed nothing.
-func (sc scene) compare(t *testing.T, m Mode) (telling bool) {
-	standard := sc.play(t, m, netHTTP)
-	found := shortfalls(standard, sc.play(t, m, ours))
-	reason, isDeliberate := deliberate[sc.name]
-	switch {
-	case isDeliberate && len(found) == 0 && standard.completed():
-		t.Errorf("there is no difference, but one is listed as deliberate: %s", reason)
-	case !isDeliberate && len(found) > 0:
-		t.Errorf("%d differences, of which the first is:\n%s", len(found), found[0])
-	}
-	return standard.completed()
-}
-
-// mustCompare is compare for a scene that net/http must complete.
-func (sc scene) mustCompare(t *testing.T, m Mode) {
-	if !sc.compare(t, m) {
-		t.Error("net/http does not complete this scene, so it tests nothing")
-	}
-}
-
-// compareAll runs mustCompare for each of scenes in each of modes.
-func compareAll(t *testing.T, scenes []scene, modes ...Mode) {
-	for _, sc := range scenes {
-		t.Run(sc.name, func(t *testing.T) { EachMode(t, sc.mustCompare, modes...) })
-	}
 }

@@ -59,8 +59,12 @@ func TestSlowServers(t *testing.T) {
 		return []scene{
 			{name: "slow to start", server: PeerScript{Pause(d)}, others: PeerScript{Pause(d)}, caller: burst("POST", 4)},
 			{name: "slow to answer", server: busy, caller: inTurn(warm, post(10))},
+			{name: "busy after a rest", server: PeerScript{ServeOne, Pause(time.Minute + d)}, caller: inTurn(warm, wait(time.Minute), post(10))},
+			{name: "busy at a GET after a rest", server: PeerScript{ServeOne, Pause(time.Minute + d), TakeRequest, AnswerWith(200, "first run")}, caller: inTurn(warm, wait(time.Minute), get)},
+			{name: "slow to answer beside a cancel", server: busy, caller: inTurn(warm, besideACancel(post(10)))},
 			{name: "slow to read", server: PeerScript{TakeHead, TakeBodySlowly(100_000, d), AnswerHonestly}, caller: post(600_000)},
 			{name: "slow in the body", server: answers(beginResponse(200), Repeat(3, Pause(d), sendPiece("piece")), Pause(d), endResponse)},
+			{name: "slow link", link: Link{Delay: d}, caller: inTurn(warm, wait(time.Minute), post(100_000), burst("POST", 4))},
 			{name: "slow to ask for the body", server: PeerScript{TakeHead, Pause(d), sendContinue, TakeBody, AnswerHonestly}, caller: postExpecting, configure: waitsToContinue},
 			{name: "never asks for the body", server: PeerScript{TakeHead, Pause(d), TakeBody, AnswerHonestly}, caller: postExpecting, configure: waitsToContinue},
 		}
@@ -75,6 +79,7 @@ func TestNarrowLinks(t *testing.T) {
 	}}
 	compareAll(t, []scene{
 		{name: "1 MB at 50 KB/s", server: wide, link: Link{BytesPerSecond: 50_000}, caller: inTurn(warm, wait(time.Minute), post(1<<20))},
+		{name: "50 KB at 300 B/s", server: wide, link: Link{BytesPerSecond: 300}, caller: inTurn(warm, wait(time.Minute), besideACancel(post(50_000)))},
 		{name: "burst at 1 KB/s", link: Link{BytesPerSecond: 1000, Delay: time.Second}, caller: burst("POST", 20)},
 	}, H1, H2)
 }
