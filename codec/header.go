@@ -63,7 +63,7 @@ func (b *HeaderBuilder) ContentLength() (int64, error) {
 			item = textproto.TrimString(item)
 			n, err := strconv.ParseUint(item, 10, 63)
 			if err != nil {
-				return 0, Malformed("bad Content-Length")
+				return 0, badLength(item)
 			}
 			if length >= 0 && length != int64(n) {
 				return 0, Malformed("multiple Content-Length headers that differ")
@@ -75,6 +75,14 @@ func (b *HeaderBuilder) ContentLength() (int64, error) {
 		}
 	}
 	return length, nil
+}
+
+// badLength shows the value only if it is a number, which is no secret.
+func badLength(value string) error {
+	if strings.Trim(value, "+-0123456789") != "" {
+		return Malformed("bad Content-Length")
+	}
+	return Malformed("bad Content-Length " + Excerpt(value))
 }
 
 // TakeTrailerKeys removes the Trailer header and returns the keys it announces.
