@@ -114,12 +114,12 @@ func TestTimeoutsInABusyPoolCloseNoOtherConns(t *testing.T) {
 func TestAnswerOnAnIdleConnClearsTheOthers(t *testing.T) {
 	EachSim(t, func(t *testing.T, n *SimNet) {
 		n.FinishAll(n.StartMany("a", 12))
-		for range 3 {
-			n.Sleep(time.Second)
-			n.Start("a").Abandon()
-			n.Get("a")
-		}
-		n.WantCloses(SimCloses{sluice.CloseAborted: 3})
+		n.Sleep(time.Second)
+		calls := n.StartMany("a", 3)
+		calls[0].Abandon()
+		calls[1].Finish()
+		calls[2].Abandon()
+		n.WantCloses(SimCloses{sluice.CloseAborted: 2})
 	}, H1, HTTPS1)
 }
 
