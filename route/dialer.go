@@ -192,7 +192,11 @@ func (d *Dialer) establish(ctx context.Context, t *Target, r Route, link *Link, 
 }
 
 func (d *Dialer) addLayers(ctx context.Context, t *Target, r Route, link *Link) error {
-	peer := link.RemoteAddr()
+	peer := r.peer()
+	// A caller's own type of connection need not implement RemoteAddr, since net/http does not call it.
+	if tcp, ok := link.Public().(*net.TCPConn); ok {
+		peer = tcp.RemoteAddr()
+	}
 	if t.hopIsTLS(r.Proxy) {
 		t.track(codec.PhaseTLS, peer)
 	}
