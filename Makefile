@@ -49,7 +49,7 @@ bench:
 	go run -C bench . $(ARGS)
 
 soak:
-	go test ./internal/soak -v -timeout=1h -requests=1000000 -gib=5 -slow-requests=50000 -pause=20s
+	go test ./internal/soak -v -timeout=1h -requests=1000000 -gib=5 -slow-requests=100000 -pause=20s
 
 fuzz:
 	set -e; for target in h1/FuzzResponse h1/FuzzRequest h2/FuzzReadLoop h2/FuzzHeaderDecoder h2/FuzzHeaderEncoder; do \
