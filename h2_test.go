@@ -82,6 +82,7 @@ func TestHTTP2ResponsesThatWork(t *testing.T) {
 		{name: "connection-specific fields", frames: PeerScript{
 			SendLast(":status", "200", "connection", "close", "keep-alive", "5", "proxy-connection", "close", "transfer-encoding", "chunked", "upgrade", "h2"),
 		}, want: WantReply{Header: http.Header{"Connection": nil, "Keep-Alive": nil, "Proxy-Connection": nil, "Transfer-Encoding": nil, "Upgrade": nil}}},
+		{name: "a hundred thousand fields", frames: PeerScript{SendLast(append([]string{":status", "200"}, slices.Repeat([]string{"a", ""}, 100_000)...)...)}},
 		{name: "DATA on 204", frames: PeerScript{SendHead(":status", "204"), body, EndStream}, want: WantReply{Status: 204}},
 		{name: "push enabled by the server", frames: PeerScript{SendSettings(http2.Setting{ID: http2.SettingEnablePush, Val: 1}), SendOK(), body, EndStream}, want: ok},
 		{name: "header list limit of zero", frames: PeerScript{SendSettings(http2.Setting{ID: http2.SettingMaxHeaderListSize}), SendOK(), body, EndStream}, want: ok},

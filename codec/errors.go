@@ -31,7 +31,6 @@ var (
 	ErrHTTP1Required = errors.New("sluice: server requires HTTP/1.1")
 
 	ErrStrayBytes     = errors.New("sluice: server sent bytes that answer no request")
-	ErrTooManyFields  = errors.New("sluice: server response headers exceeded the limit on their number")
 	ErrTooManyInterim = fmt.Errorf("sluice: too many 1xx responses (over %d at once)", MaxInformational)
 )
 

@@ -105,6 +105,3 @@ const (
 	// MaxInformational is how many 1xx responses one request may get in a burst.
 	MaxInformational = 1000
 )
-
-// MaxFields returns how many fields a head of at most limit bytes may have.
-func MaxFields(limit int) int { return max(limit/128, 1024) }

@@ -88,9 +88,9 @@ var (
 	errBadResize      = errors.New("header table size update is too large")
 )
 
-// decode appends a block's fields, up to a total of maxFields, and returns
-// their size. It always reads to the end, to keep the table in step.
-func (d *decoder) decode(fields []field, block []byte, maxFields int, cache *literals) (_ []field, size int64, err error) {
+// decode appends a block's fields, as many as fit in limit, and returns the
+// size of all. It always reads to the end, to keep the table in step.
+func (d *decoder) decode(fields []field, block []byte, limit int, cache *literals) (_ []field, size int64, err error) {
 	for len(block) > 0 {
 		var f field
 		first := block[0]
@@ -120,7 +120,7 @@ func (d *decoder) decode(fields []field, block []byte, maxFields int, cache *lit
 			return nil, 0, err
 		}
 		size += int64(f.size())
-		if len(fields) < maxFields {
+		if size <= int64(limit) {
 			fields = append(fields, f)
 		}
 	}

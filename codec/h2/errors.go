@@ -68,8 +68,12 @@ func (g *goAway) String() string {
 func (g *goAway) refusal() codec.Refusal {
 	err := fmt.Errorf("http2: server sent GOAWAY before it processed the request; %v", g)
 	refusal := codec.Refusal{Err: withCode(err, g.code), Progress: codec.Refused}
-	if g.code == http2.ErrCodeNo && g.lastID > 0 {
+	switch {
+	case g.code != http2.ErrCodeNo:
+	case g.lastID > 0:
 		refusal.Progress = codec.TurnedOver
+	default:
+		refusal.Progress = codec.Busy // it is probably restarting
 	}
 	return refusal
 }

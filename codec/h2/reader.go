@@ -196,22 +196,14 @@ func (c *Conn) blame(id uint32, err error) error {
 func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 	c := r.conn
 	limit := c.config.MaxHeadBytes
-	maxFields := codec.MaxFields(limit)
-	// There is room for :status, and for one field too many.
-	fields, size, err := r.decoder.decode(r.fields[:0], block, maxFields+2, &r.literals)
+	fields, size, err := r.decoder.decode(r.fields[:0], block, limit, &r.literals)
 	if err != nil {
 		return c.blame(frame.StreamID, connError{http2.ErrCodeCompression, err})
 	}
-	if len(fields) > 0 && fields[0].name.text == ":status" {
-		maxFields++
-	}
 	var h head
-	switch {
-	case size > int64(limit):
+	if size > int64(limit) {
 		err = codec.HeadTooLarge(limit)
-	case len(fields) > maxFields:
-		err = codec.ErrTooManyFields
-	default:
+	} else {
 		h, err = buildHead(fields)
 		h.size = int(size)
 	}

@@ -55,18 +55,24 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 func (c *Conn) startWriterLocked() {
 	if c.outflow.writer == writerResting && (c.hasOutputLocked() || c.state == connClosed) {
 		c.outflow.writer = writerRunning
-		go c.runWriter(c.held > fewCallers)
+		go c.runWriter()
 	}
 }
 
 // runWriter does the writing that might block, so that it never holds up a caller or the reader.
-func (c *Conn) runWriter(crowded bool) {
-	if crowded {
-		runtime.Gosched() // other callers are probably runnable: let them add their requests
-	}
+func (c *Conn) runWriter() {
 	c.mu.Lock()
 	for c.outflow.writer == writerRunning && c.hasOutputLocked() {
-		c.writeBatchLocked()
+		if c.held > fewCallers && c.outflow.nextUpload() == nil {
+			c.yieldLocked() // other callers are probably runnable: let them add their requests
+		}
+		if !c.hasOutputLocked() {
+			break // it was cancelled meanwhile
+		}
+		bulk := c.writeBatchLocked()
+		if bulk && !c.hasOutputLocked() {
+			c.yieldLocked() // an upload is about to bring its next piece
+		}
 	}
 	switch {
 	case c.outflow.writer == writerGone:
@@ -81,6 +87,12 @@ func (c *Conn) runWriter(crowded bool) {
 		c.shedIfIdleLocked()
 		c.mu.Unlock()
 	}
+}
+
+func (c *Conn) yieldLocked() {
+	c.mu.Unlock()
+	runtime.Gosched()
+	c.mu.Lock()
 }
 
 // writeIfQuickLocked lets the caller of Open be the writer for one batch, which
@@ -100,8 +112,9 @@ func (c *Conn) writeIfQuickLocked(size int) {
 	}
 }
 
-// writeBatchLocked sends one batch. It releases the lock meanwhile.
-func (c *Conn) writeBatchLocked() {
+// writeBatchLocked sends one batch, and reports whether it was a large piece
+// of an upload. It releases the lock meanwhile.
+func (c *Conn) writeBatchLocked() (bulk bool) {
 	f := &c.outflow
 	b := batches.Get().(*batch)
 	defer b.free()
@@ -111,7 +124,8 @@ func (c *Conn) writeBatchLocked() {
 	}
 	c.mu.Unlock()
 
-	if b.encode(c.encoder) {
+	uploads := b.encode(c.encoder)
+	if uploads {
 		c.mu.Lock()
 		f.copied = f.taken
 		b.wakeUploadersLocked(false)
@@ -143,6 +157,7 @@ func (c *Conn) writeBatchLocked() {
 		c.eachStreamLocked(func(s *stream) { s.writable.Broadcast() })
 	}
 	b.wakeUploadersLocked(true)
+	return uploads && n > turnSize
 }
 
 func (b *batch) free() {

@@ -78,7 +78,6 @@ const (
 	wireEnd    = "Content-Length: 0\r\n\r\n"
 
 	errHeadBytes     = "exceeded.*MaxResponseHeaderBytes"
-	errFieldCount    = "limit on their number"
 	errUnreadReplies = "without reading the replies"
 )
 
@@ -127,7 +126,7 @@ func TestFloodsEndInAnErrorUnderAMemoryCap(t *testing.T) {
 		"CONTINUATION":             {h2Floods, rawOpenBlock, more(rawField("x", kilobyte)), errHeadBytes, large},
 		"CONTINUATION in trailers": {h2Floods, rawHead + rawFrame(http2.FrameHeaders, http2.FlagHeadersEndStream, 1, ""), more(rawField("x", kilobyte)), errHeadBytes, large},
 		"one endless literal":      {h2Floods, rawOpenBlock + more("\x00\x01x\x7f\xff\xff\xff\x7f"), more(kilobyte), errHeadBytes, large},
-		"indexed fields":           {h2Floods, rawOpenBlock, more(strings.Repeat("\x90", 1024)), errHeadBytes + "|" + errFieldCount, large},
+		"indexed fields":           {h2Floods, rawOpenBlock, more(strings.Repeat("\x90", 1024)), errHeadBytes, large},
 		"HPACK bomb":               {h2Floods, rawBlock(Status200+"\x40"+rawField("x", strings.Repeat("x", 4000))[1:]+strings.Repeat("\xbe", 60_000), 0), rawPing, errHeadBytes, large},
 		"1xx heads":                {h2Floods, "", rawHint, "too many 1xx", small},
 		"PING":                     {h2Floods, "", rawPing, errUnreadReplies, large},
@@ -178,7 +177,7 @@ func numbered(n int, unit func(i int) string) string {
 }
 
 func sizedResponses() []sizedResponse {
-	const maxHead, maxFields = 10 << 20, 81_920
+	const maxHead = 10 << 20
 	x := func(n int) string { return strings.Repeat("x", n) }
 	line := func(i int) string { return fmt.Sprintf("X-%d: v\r\n", i) }
 	field := func(i int) string { return rawField(fmt.Sprint("x-", i), "v") }
@@ -205,9 +204,9 @@ func sizedResponses() []sizedResponse {
 
 		// HTTP/2 counts 32 bytes for each field besides its name and value.
 		{"head bytes", H2Bubble, func(n int) string { return rawBlock(Status200+rawField("x", x(n-len(":status200x")-2*32)), last) }, 400_000, maxHead, errHeadBytes},
-		{"fields", H2Bubble, func(n int) string { return rawBlock(Status200+numbered(n, field), last) }, 5000, maxFields, errFieldCount},
+		{"fields", H2Bubble, func(n int) string { return rawBlock(Status200+numbered(n, field), last) }, 5000, 0, ""},
 		{"values of one name", H2Bubble, func(n int) string { return rawBlock(Status200+strings.Repeat(rawField("x", "v"), n), last) }, 5000, 0, ""},
-		{"trailer fields", H2Bubble, func(n int) string { return rawHead + rawBlock(numbered(n, field), last) }, 5000, maxFields, errFieldCount},
+		{"trailer fields", H2Bubble, func(n int) string { return rawHead + rawBlock(numbered(n, field), last) }, 5000, 0, ""},
 		{"1xx", H2Bubble, func(n int) string { return strings.Repeat(rawHint, n) + rawHead + rawEnd }, 100, 1000, "too many 1xx"},
 		{"one-byte CONTINUATION", H2Bubble, func(n int) string {
 			block := rawField("x", x(n))

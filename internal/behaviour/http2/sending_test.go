@@ -187,3 +187,29 @@ func TestPanicInAHeaderHookLeaksNoStream(t *testing.T) {
 		p.WantArrivals("/panics")
 	})
 }
+
+// A caller may write for itself only while that cannot block. Here the server
+// reads nothing, and each request is alone on the connection.
+func TestLoneRequestsStayCancellableAsTheSocketFills(t *testing.T) {
+	p, c := DrivenHTTP2(t, Medium{Mode: H2C, Carrier: BareSocket}, StreamWindow(1<<30))
+	c.Play(GrantConn(1<<30), PingPong)
+	for range 2000 {
+		req, cancel := p.Cancellable(http.MethodPost, "/", bytes.NewReader(LargeUpload[:8<<10]))
+		WantCanceled(t, Await(t, p.Start(WithTrace(req, &httptrace.ClientTrace{WroteHeaders: cancel}))))
+	}
+}
+
+func TestClosingBlockedConnectionsTakesOneLingerTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := StartPeer(t, H2Bubble).OnOtherConns(Greet(MaxStreams(1), StreamWindow(1<<30)), GrantConn(1<<30), HandOver)
+		for range 20 {
+			p.Start(p.Request(http.MethodPost, "/", EndlessUpload{}))
+			p.Accept()
+			synctest.Wait()
+		}
+		closed := make(chan error, 1)
+		go func() { closed <- p.Transport.Close() }()
+		time.Sleep(250 * time.Millisecond)
+		WithoutWaiting(t, "Close", func() { <-closed })
+	})
+}
