@@ -240,11 +240,7 @@ func (s *stream) WriteBody(p []byte) error { return s.send(write{data: p}) }
 
 // WriteLast implements [codec.Stream].
 func (s *stream) WriteLast(p []byte, trailer []codec.Field) error {
-	fields := appendFields(nil, trailer)
-	if len(fields) == 0 && s.joinHead(p) {
-		return nil
-	}
-	return s.send(write{data: p, last: true, trailer: fields})
+	return s.send(write{data: p, last: true, trailer: appendFields(nil, trailer)})
 }
 
 // send waits until the writer has copied w. It waits for the last piece to be

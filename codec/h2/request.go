@@ -122,27 +122,6 @@ func (c *Conn) Open(ctx context.Context, req *codec.Request) (codec.Stream, bool
 	return s, uploading, nil
 }
 
-// joinHead adds a small body to a head that is still queued, as Open would have,
-// which spares the upload a wait for the writer. It reports whether it could.
-func (s *stream) joinHead(body []byte) bool {
-	if len(body) == 0 || len(body) > turnSize {
-		return false
-	}
-	chunk := chunkOf(body)
-	c := s.conn
-	f := &s.outflow
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if s.state != idle || f.settings != c.peer.received || int64(len(body)) > s.roomLocked() {
-		chunk.Free()
-		return false
-	}
-	s.spendLocked(len(body))
-	f.message.body = chunk
-	f.message.whole = true
-	return true
-}
-
 // admitLocked lets a request in even after a write has failed: it stays
 // unsent, and gets the reader's error, which may be a TLS alert that says why.
 func (c *Conn) admitLocked(ctx context.Context, m *message) error {
