@@ -38,15 +38,20 @@ type health struct {
 
 // A question is a frame that the server must answer.
 type question struct {
-	reads int64       // Conn.reads when it was asked
+	reads int64 // Conn.reads when it was asked
+	due   time.Duration
 	late  *time.Timer // nil until it is first asked
 }
 
 func (q *question) unanswered(c *Conn) bool { return q.late != nil && q.reads == c.reads.Load() }
 
+// overdue ignores a timer that was set for an earlier question and ran late.
+func (q *question) overdue(c *Conn) bool { return q.unanswered(c) && c.clock() >= q.due }
+
 // ask has onLate called after the wait. It must be the same function every time.
 func (q *question) ask(c *Conn, wait time.Duration, onLate func()) {
 	q.reads = c.reads.Load()
+	q.due = c.clock() + wait
 	if q.late == nil {
 		q.late = time.AfterFunc(wait, onLate)
 	} else {
@@ -104,7 +109,7 @@ func (c *Conn) probeLocked() {
 func (c *Conn) onProbeLate() {
 	c.mu.Lock()
 	defer c.unlock()
-	if c.health.probe.unanswered(c) {
+	if c.health.probe.overdue(c) {
 		c.drainLocked(codec.Unresponsive)
 	}
 }
@@ -137,7 +142,7 @@ func (c *Conn) checkIfSilent() {
 
 func (c *Conn) onCheckLate() {
 	c.mu.Lock()
-	lost := c.health.check.unanswered(c)
+	lost := c.health.check.overdue(c)
 	c.mu.Unlock()
 	if lost {
 		c.fail(codec.ErrConnectionLost)

@@ -124,6 +124,7 @@ func TestOddHTTP2Heads(t *testing.T) {
 		{name: "framing fields in the trailers", server: answers(SendOK(), SendData("hello"), SendLast("content-length", "x", "trailer", "y"))},
 		{name: "empty trailers", server: answers(SendOK(), SendData("hello"), SendLast())},
 		{name: "trailers with no body", server: answers(SendOK("trailer", "sum"), SendLast("sum", "1"))},
+		{name: "100,000 fields in a block", server: helloWith(strings.Fields(strings.Repeat("x v ", 100_000))...)},
 	}, H2C)
 }
 
@@ -165,6 +166,7 @@ func TestHTTP2ServersThatRefuseForAWhile(t *testing.T) {
 		everywhere("REFUSED_STREAM for 2 seconds", refuses(2*time.Second)),
 		everywhere("REFUSED_STREAM for 30 seconds", refuses(30*time.Second)),
 		everywhere("GOAWAY on 3 new connections", turnsAway(3)),
+		everywhere("GOAWAY on 12 new connections", turnsAway(12)),
 		everywhere("GOAWAY on 100 new connections", turnsAway(100)),
 	}, H2C)
 }

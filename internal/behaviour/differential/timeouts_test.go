@@ -37,6 +37,8 @@ func TestCallersTimeoutsThatDoNotApply(t *testing.T) {
 	}
 	pings := http2Config(http.HTTP2Config{SendPingTimeout: limit, PingTimeout: limit})
 	compareAll(t, []scene{
+		{name: "ping timeout and a slow upload", configure: pings, caller: postFrom(slowBody{read: longer}, -1)},
+		{name: "ping timeout and a slow reader", configure: pings, server: answers(AnswerWith(200, Noise(600_000))), caller: readsAfter(longer)},
 		{name: "ping timeout and a server that trickles", configure: pings, server: amid(Repeat(20, Pause(limit/2), SendData(".")))},
 		{name: "PingTimeout alone and a busy server", configure: http2Config(http.HTTP2Config{PingTimeout: limit}), server: PeerScript{ServeOne, Pause(time.Minute + longer)}, caller: inTurn(warm, wait(time.Minute), post(10))},
 		{name: "write timeout and a closed window", configure: http2Config(http.HTTP2Config{WriteByteTimeout: limit}), server: PeerScript{TakeHead, Pause(longer), TakeBody, AnswerHonestly}, caller: post(600_000)},

@@ -138,7 +138,7 @@ func TestBusyServerFinishesItsRequestAndIsThenLeft(t *testing.T) {
 
 func TestSlowUploadOutlastsAnUnansweredPing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const size, perSecond = 1_000_000, 50_000
+		const size, perSecond = 200_000, 10_000 // all of it fits in the network's buffers
 		p, c := DrivenHTTP2(t, H2Bubble, StreamWindow(size))
 		c.Play(BeStingy, GoDeaf, GrantConn(size), PingPong)
 		time.Sleep(11 * time.Second)

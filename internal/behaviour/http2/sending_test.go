@@ -58,7 +58,7 @@ func TestRestOfAnUploadCancelledBehindABlockedWriteIsNeverSent(t *testing.T) {
 		req, cancel := p.Cancellable(http.MethodPost, "/cancelled", body)
 		reply := p.Start(req)
 		cancelled := c.Take()
-		p.Start(p.Request(http.MethodPost, "/blocker", bytes.NewReader(LargeUpload[:2<<20])))
+		p.Start(p.Request(http.MethodPost, "/blocker", bytes.NewReader(LargeUpload[:300<<10])))
 		synctest.Wait()
 		Must(io.WriteString(feed, "payload"))
 		feed.Close()

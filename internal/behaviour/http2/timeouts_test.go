@@ -3,7 +3,6 @@ package http2_test
 import (
 	"bytes"
 	"net/http"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -25,7 +24,7 @@ func TestResponseHeaderTimeoutStartsWhenTheRequestIsWritten(t *testing.T) {
 		p.Start(p.Request(http.MethodPost, "/blocker", bytes.NewReader(LargeUpload[:2<<20])))
 		c.Play(TakeHead)
 		synctest.Wait()
-		queued := p.Start(p.Request(http.MethodPost, "/", strings.NewReader("payload")))
+		queued := p.StartGet("/")
 		time.Sleep(5 * time.Second)
 		c.Play(TakeRequest)
 		time.Sleep(900 * time.Millisecond)
