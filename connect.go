@@ -32,6 +32,9 @@ func (t *Transport) routeDialer() *route.Dialer {
 		OnConnectResponse: t.OnProxyConnectResponse,
 		MaxHeadBytes:      t.maxHeadBytes(),
 	}
+	if t.DNSCacheTTL > 0 {
+		d.DNSCache = route.NewDNSCache(t.DNSCacheTTL)
+	}
 	if t.Dialer != nil {
 		d.Net = *t.Dialer
 	}
@@ -52,6 +55,7 @@ func (t *Transport) newPool() *pool.Pool {
 	k := &connector{dialer: dialer, http1: t.http1Config(), http2: t.http2Config(), nextProtos: slices.Collect(maps.Keys(t.TLSNextProto))}
 	config := pool.Config{
 		MaxConnsPerHost: t.MaxConnsPerHost,
+		MaxRequests:     t.MaxRequestsPerHost,
 		MaxQueued:       t.MaxQueuedPerHost,
 		MaxIdle:         t.MaxIdleConns,
 		MaxIdlePerHost:  cmp.Or(t.MaxIdleConnsPerHost, defaultIdlePerHost),
@@ -90,8 +94,13 @@ type connector struct {
 
 func (k *connector) dial(ctx context.Context, t *route.Target, owner codec.Owner) (codec.Conn, route.Reached, error) {
 	var conn codec.Conn
-	reached, err := k.dialer.Dial(ctx, t, func(link *route.Link) (err error) {
+	var reached route.Reached
+	start := func(link *route.Link) (err error) {
 		conn, err = k.start(t, link, owner)
+		return err
+	}
+	err := k.dialer.DialAfresh(ctx, t, func(ctx context.Context) (err error) {
+		reached, err = k.dialer.Dial(ctx, t, start)
 		return err
 	})
 	return conn, reached, err

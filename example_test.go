@@ -16,10 +16,12 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"net/url"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/testkit"
 )
 
 func sayHello(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, "hello") }
@@ -264,3 +266,72 @@ func ExampleTransport_Stats() {
 	// hello
 	// 1 dial, 1 reuse, 1 idle
 }
+
+// The callbacks read the current certificate and authorities at each handshake,
+// and RetireConnections makes sure that there is a new one.
+func ExampleTransport_RetireConnections() {
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, "hello, ", r.TLS.PeerCertificates[0].Subject.CommonName)
+	}))
+	server.TLS = &tls.Config{ClientAuth: tls.RequireAnyClientCert}
+	server.Config.ErrorLog = log.New(io.Discard, "", 0)
+	server.EnableHTTP2 = true
+	server.StartTLS()
+	defer server.Close()
+
+	var certificate atomic.Pointer[tls.Certificate]
+	var authorities atomic.Pointer[x509.CertPool]
+	transport := sluice.New()
+	defer transport.Close()
+	transport.TLSClientConfig = &tls.Config{
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return certificate.Load(), nil },
+		// RootCAs cannot change, so VerifyConnection does the whole check in its place.
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			options := x509.VerifyOptions{DNSName: "example.com", Roots: authorities.Load(), Intermediates: x509.NewCertPool()}
+			for _, intermediate := range state.PeerCertificates[1:] {
+				options.Intermediates.AddCert(intermediate)
+			}
+			_, err := state.PeerCertificates[0].Verify(options)
+			return err
+		},
+	}
+	rotate := func(identity tls.Certificate, authority *x509.Certificate) {
+		roots := x509.NewCertPool()
+		roots.AddCert(authority)
+		certificate.Store(&identity)
+		authorities.Store(roots)
+		transport.RetireConnections()
+	}
+	client := &http.Client{Transport: transport}
+
+	rotate(issue("monday"), server.Certificate())
+	printBody(client.Get(server.URL))
+	rotate(issue("tuesday"), server.Certificate())
+	printBody(client.Get(server.URL))
+	rotate(issue("wednesday"), issue("another authority").Leaf)
+	_, err := client.Get(server.URL)
+	fmt.Println("the old authority is distrusted:", errors.As(err, new(x509.UnknownAuthorityError)))
+	// Output:
+	// hello, monday
+	// hello, tuesday
+	// the old authority is distrusted: true
+}
+
+func ExampleError() {
+	server := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
+	defer server.Close()
+	transport := sluice.New()
+	transport.DetailedErrors = true
+	transport.ResponseHeaderTimeout = 10 * time.Millisecond
+	defer transport.Close()
+
+	_, err := (&http.Client{Transport: transport}).Get(server.URL)
+	if failure, ok := errors.AsType[*sluice.Error](err); ok {
+		fmt.Println(failure.Phase, failure.Protocol, failure.Timeout(), sluice.Unsent(err))
+	}
+	// Output: wait HTTP/1.1 true false
+}
+
+// issue stands in for whatever gives the program its certificates.
+func issue(name string) tls.Certificate { return testkit.CA.Issue(name) }

@@ -100,7 +100,7 @@ func (t *Transport) roundTrip(req *http.Request) (*http.Response, ending) {
 	defer call.Leave()
 	resp, mayHaveRun, err := t.attempt(call, req, head, &target, now)
 	if err != nil {
-		err = call.Fail(err, mayHaveRun)
+		err = call.Fail(&target, err, mayHaveRun)
 	}
 	return resp, ending{err, mayHaveRun, call}
 }
@@ -114,6 +114,9 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 		resp := new(allocation.Response)
 		report := a.Run(head, target, resp, now)
 		mayHaveRun = mayHaveRun || report.Progress.MayHaveRun()
+		if report.BodyFailed && !t.settings.detailedErrors {
+			mayHaveRun = true // callers compare their body's error with ==, so it cannot carry a mark
+		}
 
 		retry := spent.decide(report, replayable)
 		if errors.Is(report.Err, codec.ErrHTTP1Required) {

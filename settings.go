@@ -69,12 +69,18 @@ func (t *Transport) check() error {
 		problem = "MaxConnLifetime is negative"
 	case t.MaxQueuedPerHost < 0:
 		problem = "MaxQueuedPerHost is negative"
+	case t.MaxRequestsPerHost < 0:
+		problem = "MaxRequestsPerHost is negative"
+	case t.DNSCacheTTL < 0:
+		problem = "DNSCacheTTL is negative"
 	case t.BodyIdleTimeout < 0:
 		problem = "BodyIdleTimeout is negative"
 	case t.Balance && t.DialTLSContext != nil:
 		problem = "Balance cannot choose IPs for DialTLSContext"
-	case t.Balance && t.DialContext != nil && stdlib.DialerOf(t.DialContext) == nil && t.Resolver == nil:
+	case t.Balance && t.leavesDNSToDialContext():
 		problem = "Balance with DialContext needs a Resolver, such as net.DefaultResolver"
+	case t.DNSCacheTTL > 0 && t.leavesDNSToDialContext():
+		problem = "DNSCacheTTL with DialContext needs a Resolver, such as net.DefaultResolver"
 	case t.DialContext != nil && guarded:
 		problem = "DialContext would bypass Dialer's Control function"
 	case t.DialTLSContext != nil && guarded:
@@ -89,6 +95,10 @@ func (t *Transport) check() error {
 		return nil
 	}
 	return errors.New("sluice: invalid Transport: " + problem)
+}
+
+func (t *Transport) leavesDNSToDialContext() bool {
+	return t.DialContext != nil && stdlib.DialerOf(t.DialContext) == nil && t.Resolver == nil
 }
 
 // protocols follows net/http's rules, under which customising the dial or TLS
@@ -174,7 +184,6 @@ func (t *Transport) engineConfig() allocation.Config {
 		MaxHeadBytes:    t.maxHeadBytes(),
 		WriteBufferSize: positiveOr(t.WriteBufferSize, defaultWriteBuffer),
 		Decoders:        t.decoders(),
-		TrackPlace:      t.DetailedErrors,
 		LeakStacks:      t.LeakStacks,
 	}
 }

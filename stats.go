@@ -1,6 +1,7 @@
 package sluice
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net"
@@ -19,7 +20,8 @@ type Stats struct {
 	// Total covers all hosts, since the transport was made.
 	Total Counts `json:"total"`
 	// Hosts is keyed by "scheme://host:port". A host is forgotten when it has
-	// no connection, dial or waiter left; its counters live on in Total.
+	// no connection, dial or waiter left, or two minutes later if it has had
+	// failures; its counters live on in Total.
 	Hosts map[string]Counts `json:"hosts"`
 }
 
@@ -38,6 +40,7 @@ type Stats struct {
 //	Retries      uint64                 // attempts that were not a request's first
 //	Leaks        uint64                 // response bodies that were never closed
 //	Closes       map[CloseReason]uint64 // closed connections
+//	Failures     map[Phase]uint64       // failed requests, except those that their caller cancelled
 type Counts = pool.Counts
 
 // ConnCounts counts open connections by state. Its fields are
@@ -61,6 +64,7 @@ const (
 	CloseBroken       CloseReason = "broken"       // an I/O or protocol error, or bytes after a response
 	CloseUnresponsive CloseReason = "unresponsive" // an HTTP/2 ping went unanswered
 	CloseRebalanced   CloseReason = "rebalanced"   // under Balance, its IP left DNS or another IP needed its place
+	CloseRetired      CloseReason = "retired"      // RetireConnections was called
 	CloseUpgraded     CloseReason = "upgraded"     // a 101 response handed it to the caller
 )
 
@@ -69,20 +73,22 @@ type ConnEventKind string
 
 // The kinds of [ConnEvent].
 const (
-	ConnOpened ConnEventKind = "opened"
-	ConnClosed ConnEventKind = "closed"
-	DialFailed ConnEventKind = "dial_failed"
+	ConnOpened   ConnEventKind = "opened"
+	ConnClosed   ConnEventKind = "closed"
+	DialFailed   ConnEventKind = "dial_failed"   // no route worked, or the dial was still unanswered when its request had gone
+	RouteFailed  ConnEventKind = "route_failed"  // one IP failed or was silent, and another worked
+	LookupFailed ConnEventKind = "lookup_failed" // DNS failed under Balance or DNSCacheTTL, and any last answer stays in use
 )
 
 // A ConnEvent is what [Transport.OnConnEvent] is told.
 type ConnEvent struct {
 	Kind       ConnEventKind
 	Host       string        // "scheme://host:port", as in [Stats.Hosts]
-	RemoteAddr net.Addr      // nil for a failed dial, or a connection that has none
-	Protocol   string        // "HTTP/1.1" or "HTTP/2.0"; empty for a failed dial
+	RemoteAddr net.Addr      // nil if no IP was chosen
+	Protocol   string        // "HTTP/1.1" or "HTTP/2.0"; empty for a failure
 	Duration   time.Duration // how long the dial took or, for ConnClosed, the connection's age
 	Reason     CloseReason   // for ConnClosed
-	Err        error         // for DialFailed
+	Err        error         // for a failure, and for a connection that an error closed
 }
 
 // Stats returns a snapshot of the pool. Its cost grows with the number of
@@ -109,7 +115,7 @@ func exportCounts(c *Counts) Counts {
 }
 
 func exportEvent(e pool.Event) ConnEvent {
-	event := ConnEvent{Kind: ConnEventKind(e.Kind), Host: e.Address.String(), Duration: e.Duration, Reason: e.Reason, Err: e.Err}
+	event := ConnEvent{Kind: ConnEventKind(e.Kind), Host: e.Address.String(), RemoteAddr: e.Peer, Duration: e.Duration, Reason: e.Reason, Err: e.Err}
 	if e.Conn != nil {
 		info := e.Conn.Codec.Info()
 		event.RemoteAddr = info.NetConn.RemoteAddr()
@@ -119,29 +125,44 @@ func exportEvent(e pool.Event) ConnEvent {
 }
 
 // String formats s as a table with a row for each host and one for the total.
+// It has a column for failed requests if there have been any.
 func (s Stats) String() string {
 	var out strings.Builder
 	table := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "host\th1\th2\tactive\tidle\tdraining\tdialing\tstreams\twaiting\twaited\tdials\tfailed\treuses\tretries\tleaks\tcloses")
-	row := func(name string, c Counts) {
-		closes := []string{}
-		for _, reason := range slices.Sorted(maps.Keys(c.Closes)) {
-			closes = append(closes, fmt.Sprintf("%s=%d", reason, c.Closes[reason]))
+	endRow := func(failures string) {
+		if len(s.Total.Failures) > 0 {
+			fmt.Fprint(table, "\t", failures)
 		}
-		if len(closes) == 0 {
-			closes = append(closes, "-")
+		fmt.Fprintln(table)
+	}
+	row := func(name string, c Counts) {
+		var all ConnCounts
+		for _, conns := range append(slices.Collect(maps.Values(c.Other)), c.HTTP1, c.HTTP2) {
+			all.Active += conns.Active
+			all.Idle += conns.Idle
+			all.Draining += conns.Draining
 		}
 		h1, h2 := c.HTTP1, c.HTTP2
-		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%v\t%d\t%d\t%d\t%d\t%d\t%s\n", name,
-			h1.Active+h1.Idle+h1.Draining, h2.Active+h2.Idle+h2.Draining,
-			h1.Active+h2.Active, h1.Idle+h2.Idle, h1.Draining+h2.Draining,
+		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%v\t%d\t%d\t%d\t%d\t%d\t%s", name,
+			h1.Active+h1.Idle+h1.Draining, h2.Active+h2.Idle+h2.Draining, all.Active, all.Idle, all.Draining,
 			c.Dialing, c.Streams, c.Waiting, c.WaitTime.Round(time.Microsecond),
-			c.Dials, c.DialFailures, c.Reuses, c.Retries, c.Leaks, strings.Join(closes, " "))
+			c.Dials, c.DialFailures, c.Reuses, c.Retries, c.Leaks, formatCounts(c.Closes))
+		endRow(formatCounts(c.Failures))
 	}
+	fmt.Fprint(table, "host\th1\th2\tactive\tidle\tdraining\tdialing\tstreams\twaiting\twaited\tdials\tfailed\treuses\tretries\tleaks\tcloses")
+	endRow("failures")
 	for _, name := range slices.Sorted(maps.Keys(s.Hosts)) {
 		row(name, s.Hosts[name])
 	}
 	row("total", s.Total)
 	table.Flush()
 	return out.String()
+}
+
+func formatCounts[K ~string](counts map[K]uint64) string {
+	var parts []string
+	for _, key := range slices.Sorted(maps.Keys(counts)) {
+		parts = append(parts, fmt.Sprintf("%s=%d", key, counts[key]))
+	}
+	return cmp.Or(strings.Join(parts, " "), "-")
 }

@@ -99,6 +99,10 @@ type Transport struct {
 	Dialer *net.Dialer
 	// Resolver looks hosts up. Nil means Dialer's resolver or the system's.
 	Resolver Resolver
+	// DNSCacheTTL is how long a look-up is kept. After that it is still used
+	// while DNS is down, and before that it is renewed if none of its IPs
+	// answers. Zero means no cache.
+	DNSCacheTTL time.Duration
 	// Balance spreads requests over all of a host's IPs, by fewest in flight,
 	// and follows changes in DNS.
 	Balance bool
@@ -109,8 +113,12 @@ type Transport struct {
 	// MaxConnLifetime retires a connection at 90% to 100% of this age.
 	// Requests in flight finish. Zero means no limit.
 	MaxConnLifetime time.Duration
-	// MaxQueuedPerHost is how many requests may wait at a host's connection
-	// limit or, if there is none, for its dials. Further ones fail with
+	// MaxRequestsPerHost limits the requests in flight to one host, on any
+	// protocol, until their responses end. Further ones wait, first in first
+	// out. It turns CoalesceConnections off. Zero means no limit.
+	MaxRequestsPerHost int
+	// MaxQueuedPerHost is how many requests may wait at a host's limits
+	// or, if there are none, for its dials. Further ones fail with
 	// [ErrQueueFull]. Zero means no limit.
 	MaxQueuedPerHost int
 	// BodyIdleTimeout fails a request when a read of the response body, or a
@@ -126,8 +134,8 @@ type Transport struct {
 	// LeakStacks adds the stack of the request's caller to the warning about a
 	// response body that was never closed. It costs a stack walk per request.
 	LeakStacks bool
-	// OnConnEvent is told of each connection opened or closed and each failed
-	// dial. It is called from many goroutines, with no lock held, and should
+	// OnConnEvent is told of each connection opened or closed, and each failed
+	// dial, route or look-up. It is called from many goroutines, with no lock held, and should
 	// return quickly.
 	OnConnEvent func(ConnEvent)
 
@@ -202,6 +210,15 @@ func (t *Transport) CancelRequest(req *http.Request) {
 func (t *Transport) CloseIdleConnections() {
 	if e := t.started.Load(); e != nil {
 		<-e.Pool.CloseIdle()
+	}
+}
+
+// RetireConnections lets running requests finish on the connections that they
+// have, and gives later ones new connections. Call it after a change that only
+// a new handshake would see, such as a rotated certificate.
+func (t *Transport) RetireConnections() {
+	if e := t.started.Load(); e != nil {
+		e.Pool.RetireAll()
 	}
 }
 

@@ -33,7 +33,8 @@ type StreamAllocation struct {
 	stream codec.Stream
 	upload *upload // nil if the request went out whole
 
-	askedClose bool // the request asked for the connection to close
+	reached    codec.Phase // for an error to name
+	askedClose bool        // the request asked for the connection to close
 
 	// The call's lock guards the rest.
 	phase       phase
@@ -49,6 +50,7 @@ type Report struct {
 	Err            error // nil if there is a response
 	Progress       codec.Progress
 	Final          bool // no connection is to blame: a cancel, a timeout, a failed dial, a bad request
+	BodyFailed     bool // Err is the request body's
 	Pooled         bool // the connection had been used or idle
 	HasAlternative bool // its host has another route
 	IdleTimeout    bool // the response is a 408 that closes its connection
@@ -77,6 +79,7 @@ func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *
 	}
 	report := Report{Pooled: a.grant.Reused || a.grant.WasIdle, HasAlternative: a.grant.HasAlternative}
 	head.Pooled = report.Pooled
+	a.reached = codec.PhaseWrite
 	if err := a.open(head); err != nil {
 		return a.failedToOpen(err, report)
 	}
@@ -84,6 +87,7 @@ func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *
 		return a.failedInFlight(err, report)
 	}
 	resp.TLS = a.info.TLS
+	a.reached = codec.PhaseWait
 	report.IdleTimeout = resp.StatusCode == http.StatusRequestTimeout && resp.Close
 	evidence := pool.Answered
 	if resp.StatusCode == http.StatusMisdirectedRequest && a.grant.Borrowed {
@@ -155,7 +159,7 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	a.askedClose = head.Close
 	if head.Close && a.info.Multiplexed {
 		// HTTP/2 has no "Connection: close", so stop giving this connection new streams.
-		a.grant.Conn.Retire(codec.ByClient)
+		a.grant.Conn.Retire(codec.ByClient, nil)
 	}
 	// On HTTP/1, net/http tells the trace of the wait even if it takes no time.
 	awaitsContinue := head.ExpectContinue && head.HasBody && (config.ContinueTimeout > 0 || !a.info.Multiplexed)
@@ -163,7 +167,7 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	if awaitsContinue {
 		head.Payload = nil
 	}
-	if config.HeaderTimeout > 0 || config.TrackPlace {
+	if config.HeaderTimeout > 0 {
 		head.Watcher = (*sendWatcher)(a)
 	}
 	stream, uploading, err := a.grant.Conn.Codec.Open((*callContext)(c), head)
@@ -257,7 +261,7 @@ func (a *StreamAllocation) failedToOpen(err error, report Report) Report {
 		result.Evidence = pool.Lost
 	}
 	if !a.info.Multiplexed && !invalid {
-		result.Retire = connectionFailed.closeReason(err)
+		result.Outcome = connectionFailed.outcome(err)
 	}
 	a.returnUnused(result)
 	return report
@@ -274,10 +278,14 @@ func (a *StreamAllocation) failedInFlight(err error, report Report) Report {
 	// Whoever failed the allocation may not have got this far, and Progress is exact only afterwards.
 	a.stream.Abort(report.Err)
 	report.Progress = a.stream.Progress()
-	if a.upload != nil && a.upload.bodyFailed.Load() {
-		// Callers compare their body's error with ==, so it must not be marked as unsent.
-		report.Progress = codec.Reached
+	uploaded := written
+	if a.upload != nil {
+		uploaded, _ = a.upload.status()
 	}
+	if uploaded == written && report.Progress != codec.Unsent {
+		a.reached = codec.PhaseWait
+	}
+	report.BodyFailed = uploaded == bodyFailed
 	return report
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/pool"
+	"github.com/sluice/sluice/route"
 )
 
 // A callState is how far a call has got. It only moves down this list.
@@ -91,6 +92,7 @@ func (c *Call) Pause(d time.Duration) error {
 	if deadline, ok := c.ctx.Deadline(); ok {
 		d = min(d, time.Until(deadline)/2)
 	}
+	c.current.reached = codec.PhaseQueue
 	if d > 0 {
 		closedWithin(c.whenAborted(), d)
 	}
@@ -99,7 +101,8 @@ func (c *Call) Pause(d time.Duration) error {
 
 // Fail ends a call that has no response to give, and returns the error to
 // report. Unless the request may have run, a body in memory is left unread.
-func (c *Call) Fail(err error, mayHaveRun bool) error {
+func (c *Call) Fail(target *route.Target, err error, mayHaveRun bool) error {
+	c.engine.countFailure(target.Address, c.current.phaseReached(), err)
 	if mayHaveRun {
 		c.payload.markRead()
 	}
@@ -142,6 +145,6 @@ func (c *Call) end() {
 		c.source.abandon(c.readPatience(from))
 	}
 	if c.engine.calls.remove(c) {
-		c.engine.Pool.Close()
+		c.engine.closePool()
 	}
 }

@@ -144,7 +144,7 @@ func (u *upload) loss() error {
 func (a *StreamAllocation) stopUpload() error {
 	u := a.upload
 	stage, demand := u.status()
-	if stage == over || stage == finishing && closedWithin(u.over, grace) {
+	if stage >= written || stage == finishing && closedWithin(u.over, grace) {
 		return nil
 	}
 	if a.fail(errUploadCut, requestFailed) && demand == wanted && u.hasBytesLeft() {

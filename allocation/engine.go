@@ -43,7 +43,6 @@ type Config struct {
 	WriteBufferSize int
 	Decoders        []Decoder // the codings that Request.AcceptEncoding names
 	LeakStacks      bool
-	TrackPlace      bool // for Call.Place
 }
 
 // An Engine is the running state of a transport.
@@ -90,7 +89,14 @@ func (e *Engine) Close() {
 	for _, c := range e.calls.matching(func(*Call) bool { return true }) {
 		c.abort(errTransportClosed, transportClosed)
 	}
-	<-e.Pool.Close()
+	<-e.closePool()
+}
+
+// closePool returns a channel that closes when the connections have.
+func (e *Engine) closePool() <-chan struct{} {
+	closed := e.Pool.Close()
+	e.config.Dialer.DNSCache.CancelLookups()
+	return closed
 }
 
 // Shutdown refuses new calls and closes every connection once the running
@@ -107,7 +113,7 @@ func (e *Engine) Shutdown(ctx context.Context) error {
 	}
 	// Every request has ended, so goodbyes that outlast ctx are no failure.
 	select {
-	case <-e.Pool.Close():
+	case <-e.closePool():
 	case <-ctx.Done():
 	}
 	return nil

@@ -1,9 +1,14 @@
 package allocation
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"net"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/pool"
+	"github.com/sluice/sluice/route"
 )
 
 // A Place says how far a call has got, for an error that explains itself.
@@ -15,29 +20,34 @@ type Place struct {
 	Attempts int
 }
 
-// Place describes the last attempt before a response. It needs Config.TrackPlace,
-// and c is nil for a request that was never begun.
+// Place describes the call's last attempt. c is nil for a request that was never begun.
 func (c *Call) Place() Place {
 	if c == nil {
 		return Place{Phase: codec.PhaseQueue}
 	}
 	a := c.current
-	place := Place{Phase: codec.PhaseQueue, Attempts: c.attempts}
+	place := Place{Phase: a.phaseReached(), Attempts: c.attempts}
 	if step := a.grant.StoppedAt; step != nil {
-		place.Phase = step.Phase
 		place.Peer = step.Peer
 	}
-	if a.info == nil {
-		return place
-	}
-	place.Peer = a.info.NetConn.RemoteAddr()
-	place.Protocol = a.info.Protocol
-	place.Reused = a.grant.Reused
-	place.Phase = codec.PhaseWrite
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if a.sendSteps&lastByteWritten != 0 {
-		place.Phase = codec.PhaseWait
+	if a.info != nil {
+		place.Peer = a.info.NetConn.RemoteAddr()
+		place.Protocol = a.info.Protocol
+		place.Reused = a.grant.Reused
 	}
 	return place
+}
+
+func (a *StreamAllocation) phaseReached() codec.Phase {
+	if step := a.grant.StoppedAt; step != nil {
+		return step.Phase
+	}
+	return cmp.Or(a.reached, codec.PhaseQueue)
+}
+
+// countFailure counts a failed request, unless its caller or its transport called it off.
+func (e *Engine) countFailure(addr route.Address, phase codec.Phase, err error) {
+	if !errors.Is(err, context.Canceled) && !errors.Is(err, pool.ErrClosed) {
+		e.Pool.CountFailure(addr, phase)
+	}
 }

@@ -19,17 +19,17 @@ const (
 	transportClosed
 )
 
-// closeReason is for a connection that cannot survive an aborted exchange.
-func (f fault) closeReason(cause error) codec.CloseReason {
+// outcome is for a connection that cannot survive an aborted exchange.
+func (f fault) outcome(cause error) codec.Outcome {
 	switch {
 	case f == transportClosed:
-		return codec.ByClient
+		return codec.Outcome{Retire: codec.ByClient}
 	case f != connectionFailed:
-		return codec.Aborted
+		return codec.Outcome{Retire: codec.Aborted}
 	case cause == io.EOF, cause == codec.ErrServerClosedIdle, cause == codec.ErrStrayBytes, cause == errUploadUnwanted, codec.IsReset(cause):
-		return codec.ByServer
+		return codec.Outcome{Retire: codec.ByServer, Cause: cause}
 	}
-	return codec.Broken
+	return codec.Outcome{Retire: codec.Broken, Cause: cause}
 }
 
 // evidence is what a failure before any response shows of the connection.
@@ -78,12 +78,15 @@ func (a *StreamAllocation) fail(cause error, why fault) bool {
 // Read in progress: all that they can still touch is a dead stream.
 func (a *StreamAllocation) tearDown(why fault) {
 	if a.upload != nil {
-		a.upload.advance(over)
+		a.upload.advance(stopped)
 	}
 	a.stream.Abort(a.cause)
+	if why != requestFailed && a.cause != errUploadUnwanted && a.isLast() {
+		a.call.engine.countFailure(a.grant.Conn.Address(), codec.PhaseBody, a.cause)
+	}
 	var outcome codec.Outcome
 	if !a.info.Multiplexed {
-		outcome.Retire = why.closeReason(a.cause)
+		outcome = why.outcome(a.cause)
 	}
 	evidence := a.evidence
 	if evidence == pool.NoEvidence {

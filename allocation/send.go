@@ -74,7 +74,9 @@ func (u *upload) writeLast(p []byte) error {
 	}
 	u.idle.start()
 	u.wrote(p, u.a.stream.WriteLast(p, trailer))
-	u.advance(over)
+	if u.writeErr == nil {
+		u.advance(written)
+	}
 	return nil
 }
 

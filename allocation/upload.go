@@ -15,22 +15,24 @@ type stage uint8
 const (
 	sending   stage = iota
 	finishing       // only the last write is left
-	over            // it has no further use for the stream, or has been stopped
+	// The rest are final: the upload is over, and has no further use for the stream.
+	written
+	bodyFailed
+	stopped // by the server, or by its allocation failing
 )
 
 // An upload writes a request body on a goroutine of its own, since the
 // response may come first.
 type upload struct {
-	a          *StreamAllocation
-	source     *source // nil for the call's payload
-	length     int64
-	trailer    http.Header
-	verdict    chan bool     // whether to send the body; nil if it need not wait
-	over       chan struct{} // closed at that stage
-	done       chan struct{} // closed once the caller's Close and hook have returned too
-	sent       atomic.Int64  // bytes of the body
-	bodyFailed atomic.Bool   // the request body is why the allocation failed
-	idle       *stallTimer   // nil without BodyIdleTimeout
+	a       *StreamAllocation
+	source  *source // nil for the call's payload
+	length  int64
+	trailer http.Header
+	verdict chan bool     // whether to send the body; nil if it need not wait
+	over    chan struct{} // closed at a final stage
+	done    chan struct{} // closed once the caller's Close and hook have returned too
+	sent    atomic.Int64  // bytes of the body
+	idle    *stallTimer   // nil without BodyIdleTimeout
 
 	heldHead, heldLast heldWrite
 
@@ -64,10 +66,13 @@ func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *u
 func (u *upload) advance(to stage) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if to == over && u.stage != over {
+	if u.stage >= written {
+		return
+	}
+	u.stage = to
+	if to >= written {
 		close(u.over)
 	}
-	u.stage = max(u.stage, to)
 }
 
 func (u *upload) status() (stage, demand) {
@@ -80,7 +85,7 @@ func (u *upload) status() (stage, demand) {
 func (u *upload) progress() int64 {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.stage == over {
+	if u.stage >= written {
 		return 0 // the stream may have been recycled
 	}
 	return u.sent.Load() + u.a.stream.Uptake()
@@ -107,10 +112,12 @@ func (u *upload) run() {
 	case demand == unwanted && a.info.Multiplexed:
 		// A reset would cut off the response that says why the server refused the upload.
 	default:
-		u.bodyFailed.Store(true)
-		a.fail(err, requestFailed) // or the server would wait for the rest
+		if a.claim(answered, err) {
+			u.advance(bodyFailed)
+			a.tearDown(requestFailed) // or the server would wait for the rest
+		}
 	}
-	u.advance(over)
+	u.advance(stopped)
 	// Until there is a response, the body may serve another attempt.
 	if u.source != nil && a.isLast() {
 		u.source.close()

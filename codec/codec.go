@@ -56,8 +56,9 @@ type Owner interface {
 	// streams that callers still hold, ended are over as far as the server is
 	// concerned, and so do not count. Calls must not overlap.
 	SetStreamLimit(limit, ended int)
-	// Retire says that the connection takes no new streams. The first reason stands.
-	Retire(why CloseReason)
+	// Retire says that the connection takes no new streams. The first reason
+	// stands. cause is the error behind it, if there is one.
+	Retire(why CloseReason, cause error)
 }
 
 // A CloseReason says why a connection left the pool.
@@ -74,5 +75,6 @@ const (
 	Broken       CloseReason = "broken"
 	Unresponsive CloseReason = "unresponsive"
 	Rebalanced   CloseReason = "rebalanced"
+	Retired      CloseReason = "retired"
 	Upgraded     CloseReason = "upgraded" // the caller has it now, so it stays open
 )

@@ -79,6 +79,8 @@ const (
 type Outcome struct {
 	// Retire is set if the connection can carry no further exchange.
 	Retire CloseReason
+	// Cause is the error behind Retire, if there is one.
+	Cause error
 	// IdleLimit, if not zero, is how long the server will keep it idle.
 	IdleLimit time.Duration
 }

@@ -3,7 +3,8 @@
 //
 // Three follow the semantic conventions for HTTP clients, and are labelled by
 // server: http.client.open_connections, http.client.connection.duration and
-// http.client.active_requests. The others, under "sluice.", are the totals of
+// http.client.active_requests. The others, under "sluice.", are failed requests
+// by server and phase, figures for each IP under Balance, and the totals of
 // [sluice.Stats].
 //
 // It adds no work to a request: the pool is read when metrics are collected.
@@ -14,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"go.opentelemetry.io/otel"
@@ -79,15 +81,16 @@ func Instrument(t *sluice.Transport, options ...Option) (stop func() error, err 
 	labels := newLabeler(c.maxServers, c.attributes)
 	servers, serversErr := newServerMetrics(meter, labels)
 	totals, totalsErr := newTotalMetrics(meter, labels)
-	if err := errors.Join(serversErr, totalsErr); err != nil {
+	failures, failuresErr := newFailureMetrics(meter, labels)
+	if err := errors.Join(serversErr, totalsErr, failuresErr); err != nil {
 		return nil, fmt.Errorf("otelsluice: creating instruments: %w", err)
 	}
 	registration, err := meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
-		stats := t.Stats()
+		stats := failures.observe(o, t)
 		servers.observe(o, stats.Hosts)
 		totals.observe(o, stats.Total)
 		return nil
-	}, append(servers.observables(), totals.observables()...)...)
+	}, slices.Concat(servers.observables(), totals.observables(), []metric.Observable{failures.failures})...)
 	if err != nil {
 		return nil, fmt.Errorf("otelsluice: registering the callback: %w", err)
 	}

@@ -352,3 +352,19 @@ func TestBadArguments(t *testing.T) {
 		}
 	}
 }
+
+func TestFailuresNameTheirServerAndNeverGoDown(t *testing.T) {
+	inBubble(t, 1, func(r *rig) {
+		r.instrument(r.transport, otelsluice.WithMaxServers(1))
+		const named, other = "server.address=down.test,server.port=80,sluice.phase=connect", "server.address=_OTHER,server.port=0,sluice.phase=connect"
+		fetch(r.transport, "http://down.test")
+		fetch(r.transport, "http://down.test")
+		r.want("sluice.failures", series{named: 2})
+
+		time.Sleep(time.Hour) // the pool forgets the host
+		r.want("sluice.failures", series{named: 2})
+		fetch(r.transport, "http://down.test")
+		fetch(r.transport, "http://down.test:81")
+		r.want("sluice.failures", series{named: 3, other: 1})
+	})
+}

@@ -3,6 +3,8 @@ package otelsluice
 import (
 	"context"
 	"errors"
+	"maps"
+	"strings"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
@@ -16,10 +18,10 @@ import (
 // for http.client.connection.duration.
 var durationBuckets = []float64{0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300}
 
-var (
-	http1 = semconv.NetworkProtocolVersion("1.1")
-	http2 = semconv.NetworkProtocolVersion("2")
-)
+// versionOf returns the attribute for a protocol that is written as in Response.Proto.
+func versionOf(protocol string) attribute.KeyValue {
+	return semconv.NetworkProtocolVersion(strings.TrimSuffix(strings.TrimPrefix(protocol, "HTTP/"), ".0"))
+}
 
 // serverMetrics are the metrics of the semantic conventions.
 type serverMetrics struct {
@@ -41,50 +43,42 @@ func (m *serverMetrics) observables() []metric.Observable {
 	return []metric.Observable{m.connections, m.requests}
 }
 
-// A load is what one server has open.
-type load struct {
-	http1, http2 connections
-	requests     int
+// A fleet is one server's connections of one protocol.
+type fleet struct {
+	server
+	protocol string
 }
 
 type connections struct{ active, idle int }
 
-// add counts draining connections as active, which they are until they close.
-func (c *connections) add(counts sluice.ConnCounts) {
-	c.active += counts.Active + counts.Draining
-	c.idle += counts.Idle
-}
-
 func (m *serverMetrics) observe(o metric.Observer, hosts map[string]sluice.Counts) {
 	// Several hosts may be one server, and a series may be observed only once.
-	loads := map[server]load{}
+	requests := map[server]int{}
+	fleets := map[fleet]connections{}
 	for host, counts := range hosts {
 		s := m.labels.serverOf(host)
-		l := loads[s]
-		l.http1.add(counts.HTTP1)
-		l.http2.add(counts.HTTP2)
-		l.requests += counts.Streams + counts.Waiting
-		loads[s] = l
+		requests[s] += counts.Streams + counts.Waiting
+		byProtocol := map[string]sluice.ConnCounts{"HTTP/1.1": counts.HTTP1, "HTTP/2.0": counts.HTTP2}
+		maps.Copy(byProtocol, counts.Other)
+		for protocol, more := range byProtocol {
+			c := fleets[fleet{s, protocol}]
+			c.active += more.Active + more.Draining // draining ones are active until they close
+			c.idle += more.Idle
+			fleets[fleet{s, protocol}] = c
+		}
 	}
-	for s, l := range loads {
-		o.ObserveInt64(m.requests, int64(l.requests), m.labels.withServer(s))
-		m.observeConnections(o, s, http1, l.http1)
-		m.observeConnections(o, s, http2, l.http2)
+	for s, n := range requests {
+		o.ObserveInt64(m.requests, int64(n), m.labels.withServer(s))
 	}
-}
-
-func (m *serverMetrics) observeConnections(o metric.Observer, s server, version attribute.KeyValue, c connections) {
-	if c == (connections{}) {
-		return
+	for f, c := range fleets {
+		if c != (connections{}) {
+			version := versionOf(f.protocol)
+			o.ObserveInt64(m.connections, int64(c.active), m.labels.withServer(f.server, version, semconv.HTTPConnectionStateActive))
+			o.ObserveInt64(m.connections, int64(c.idle), m.labels.withServer(f.server, version, semconv.HTTPConnectionStateIdle))
+		}
 	}
-	o.ObserveInt64(m.connections, int64(c.active), m.labels.withServer(s, version, semconv.HTTPConnectionStateActive))
-	o.ObserveInt64(m.connections, int64(c.idle), m.labels.withServer(s, version, semconv.HTTPConnectionStateIdle))
 }
 
 func (m *serverMetrics) recordClose(event sluice.ConnEvent) {
-	version := http1
-	if event.Protocol == "HTTP/2.0" {
-		version = http2
-	}
-	m.duration.Record(context.Background(), event.Duration.Seconds(), m.labels.withServer(m.labels.serverOf(event.Host), version))
+	m.duration.Record(context.Background(), event.Duration.Seconds(), m.labels.withServer(m.labels.serverOf(event.Host), versionOf(event.Protocol)))
 }

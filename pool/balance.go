@@ -52,6 +52,9 @@ func (b *balancer) lookUp(ctx context.Context) {
 	go func() {
 		defer cancel()
 		routes, err := h.pool.lookUp(ctx, &h.target)
+		if err != nil && ctx.Err() != context.Canceled {
+			h.pool.emit(Event{Kind: LookupFailed, Address: h.target.Address, Err: err})
+		}
 		now := h.lock()
 		defer h.unlock(now)
 		b.cancelLookup = nil

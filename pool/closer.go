@@ -17,7 +17,7 @@ type closer struct {
 // start closes c, whose host is locked, on a goroutine of its own.
 func (k *closer) start(c *Conn) {
 	h := c.host
-	event := Event{Kind: Closed, Address: h.target.Address, Conn: c, Duration: time.Since(h.epoch) - c.opened, Reason: c.reason}
+	event := Event{Kind: Closed, Address: h.target.Address, Conn: c, Duration: time.Since(h.epoch) - c.opened, Reason: c.reason, Err: c.cause}
 	done := make(chan struct{})
 	k.running.Store(c, done)
 	go func() {

@@ -40,6 +40,7 @@ type Conn struct {
 	used        bool              // it has had a grant
 	tried       bool              // a request has been sent on it
 	reason      codec.CloseReason // why it is draining or closed
+	cause       error             // what lies behind that, if anything
 
 	streams   int // grants not yet released
 	limit     int // on streams
@@ -88,9 +89,16 @@ func (c *Conn) admit(l *lane, now instant) {
 }
 
 // Retire gives c no new streams. The first reason stands.
-func (c *Conn) Retire(why codec.CloseReason) {
+func (c *Conn) Retire(why codec.CloseReason, cause error) {
 	now := c.host.lock()
 	defer c.host.unlock(now)
+	c.retireFor(why, cause, now)
+}
+
+func (c *Conn) retireFor(why codec.CloseReason, cause error, now instant) {
+	if c.reason == "" {
+		c.cause = cause
+	}
 	c.retire(why, now)
 }
 
@@ -141,7 +149,7 @@ func (c *Conn) close() {
 	c.state = closed
 	c.alarm.stop()
 	h.conns.Remove(&c.inHost)
-	h.counts.countClose(c.reason, 1)
+	addTo(&h.counts.Closes, c.reason, 1)
 	if c.multiplexed {
 		h.pool.coalescer.remove(c)
 		h.weighClose(c)
@@ -331,6 +339,6 @@ func (c *Conn) ring() {
 	check := c.isIdle() && !c.multiplexed
 	c.host.unlock(now)
 	if check && !c.Codec.Alive() {
-		c.Retire(codec.ByServer)
+		c.Retire(codec.ByServer, nil)
 	}
 }

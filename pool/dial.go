@@ -49,6 +49,7 @@ type dial struct {
 	preconnects int     // calls of Preconnect that wait for it
 	promise     int
 	started     instant
+	answers     uint32 // the host's count of them at the start
 	alarm       alarm
 	cancelCtx   context.CancelFunc
 	tracker     route.Tracker
@@ -92,7 +93,7 @@ func (h *host) dialsInDoubt(l *lane) int {
 
 // startDial starts a dial for l. routes may be nil.
 func (h *host) startDial(ctx context.Context, l *lane, routes []route.Route, state dialState, now instant) *dial {
-	d := &dial{host: h, lane: l, state: state, started: now, done: make(chan struct{})}
+	d := &dial{host: h, lane: l, state: state, started: now, answers: h.history.answers, done: make(chan struct{})}
 	if h.forecast != route.Multiplexed || l.failedDials+l.overdueDials > 0 || state == probing {
 		d.need = maybeSpare
 	}
@@ -201,11 +202,24 @@ func (d *dial) cancel() {
 	d.become(ended)
 }
 
+var errDialAbandoned = &codec.TimeoutError{Text: "sluice: the dial was still unanswered when its request had gone: i/o timeout"}
+
+// giveUp cancels a dial that nobody waits for. It counts as a failure if the host
+// has let it down, since a server that drops SYNs gives no other sign.
+func (d *dial) giveUp() {
+	h := d.host
+	if d.need == overdue || d.lane.connectedAt < d.started && d.answers == h.history.answers {
+		h.counts.DialFailures++
+		go h.pool.emit(d.failure(errDialAbandoned, time.Since(h.epoch)-d.started))
+	}
+	d.cancel()
+}
+
 // cancelOrphans cancels the latest orphans beyond keep. It spares one for each
 // queued waiter, who would only start another.
 func (h *host) cancelOrphans(keep int) {
 	for h.orphans.Len() > keep+h.queued.Len() {
-		h.orphans.Back().cancel()
+		h.orphans.Back().giveUp()
 	}
 }
 
@@ -230,7 +244,7 @@ func (d *dial) ring() {
 		}
 	}
 	if d.state != awaited && now-d.started >= backgroundLimit {
-		d.cancel()
+		d.giveUp()
 	}
 	h.cancelOrphans(maxOrphans)
 }
@@ -253,13 +267,16 @@ func (d *dial) run(ctx context.Context, t *route.Target, c *Conn, oldRoutes bool
 	took := time.Since(h.epoch) - d.started
 	if err == nil {
 		c.multiplexed = c.Codec.Info().Multiplexed
+		d.emitMishaps(took)
 		p.emit(Event{Kind: Opened, Address: t.Address, Conn: c, Duration: took})
 	} else if ctx.Err() == nil {
-		p.emit(Event{Kind: DialFailed, Address: t.Address, Duration: took, Err: err})
+		p.emit(d.failure(err, took))
 	}
 
 	now := h.lock()
-	d.err = err
+	if d.state != ended { // or the error is only the pool's own cancel
+		d.err = err
+	}
 	if err == nil {
 		d.succeed(c, now)
 	} else {
@@ -288,7 +305,7 @@ func (d *dial) fail(now instant) {
 	l.unreserve(fanOut)
 	l.checkHealth()
 	if owner != nil {
-		owner.grant.StoppedAt = d.tracker.Load()
+		owner.grant.StoppedAt = d.tracker.Step()
 		h.resolve(owner, d.err, now)
 	}
 }

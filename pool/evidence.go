@@ -1,6 +1,7 @@
 package pool
 
 import (
+	"errors"
 	"time"
 
 	"github.com/sluice/sluice/codec"
@@ -50,6 +51,8 @@ func (h *host) weigh(g *Grant, evidence Evidence, now instant) {
 	}
 }
 
+var errSuspect = errors.New("sluice: other connections that had been idle as long gave no answer")
+
 // suspectIdle follows an exchange that got no answer on a connection that had
 // been idle. A NAT or a restart kills idle connections together and in silence,
 // so the second such exchange in a row closes the rest.
@@ -61,7 +64,7 @@ func (h *host) suspectIdle(g *Grant, now instant) {
 		h.history.suspect = h.pool.idle.entered.Load()
 	default:
 		for h.idle.Len() > 0 && h.idle.Front().idleTicket <= h.history.suspect {
-			h.idle.Front().retire(codec.Broken, now)
+			h.idle.Front().retireFor(codec.Broken, errSuspect, now)
 		}
 	}
 }

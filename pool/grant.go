@@ -35,7 +35,24 @@ type Result struct {
 
 // Acquire returns a grant on a connection to t, and waits for one until ctx
 // ends. A dial that it starts sees ctx's values, but not its end.
-func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (g Grant, err error) {
+func (p *Pool) Acquire(ctx context.Context, t *route.Target, now time.Time) (Grant, error) {
+	if p.config.MaxRequests == 0 {
+		return p.acquire(ctx, t, now)
+	}
+	h, err := p.passGate(ctx, t, now)
+	if err != nil {
+		return Grant{}, err
+	}
+	g, err := p.acquire(ctx, t, time.Now())
+	if err != nil {
+		now := h.lock()
+		defer h.unlock(now)
+		h.leaveGate(now)
+	}
+	return g, err
+}
+
+func (p *Pool) acquire(ctx context.Context, t *route.Target, now time.Time) (g Grant, err error) {
 	var routes []route.Route
 	if p.coalescer != nil && p.find(t.Address) == nil {
 		g, routes, err = p.borrow(ctx, t)
@@ -78,7 +95,7 @@ func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route,
 		}
 	}
 	// With no limit to queue at, what is left to bound is the wait for dials.
-	hasLimit := p.config.MaxConnsPerHost > 0 || p.config.StrictStreams
+	hasLimit := p.config.MaxConnsPerHost > 0 || p.config.MaxRequests > 0 || p.config.StrictStreams
 	if !hasLimit && p.config.MaxQueued > 0 && h.waiting() >= p.config.MaxQueued {
 		return nil, ErrQueueFull
 	}
@@ -107,11 +124,11 @@ func (w *waiter) awaitedStep(now instant) *route.Step {
 	h := w.host
 	switch {
 	case w.dial != nil:
-		return w.dial.tracker.Load()
+		return w.dial.tracker.Step()
 	case now < h.heldUntil:
 		return &route.Step{Phase: codec.PhaseDNS}
 	case h.reserved > 0 && h.sharedDials.Len() > 0:
-		return h.sharedDials.Front().tracker.Load()
+		return h.sharedDials.Front().tracker.Step()
 	}
 	return nil
 }
@@ -129,8 +146,11 @@ func (p *Pool) Release(g Grant, result Result) codec.CloseReason {
 		c.idleLimit = min(result.IdleLimit, after(0, p.config.IdleTimeout))
 	}
 	if result.Retire != "" {
-		c.retire(result.Retire, now)
+		c.retireFor(result.Retire, result.Cause, now)
 	}
 	c.release(now)
+	if p.config.MaxRequests > 0 {
+		c.host.leaveGate(now)
+	}
 	return c.reason
 }

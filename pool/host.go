@@ -28,6 +28,7 @@ type host struct {
 	idle     list.List[Conn] // longest idle first
 	slots    int             // dials and connections that count towards MaxConnsPerHost
 
+	gate      gate
 	dialling  list.List[waiter] // have a dial of their own, and came before those in queued
 	queued    list.List[waiter]
 	reserved  int             // how many of queued count on a promise
@@ -80,7 +81,7 @@ func (h *host) unlock(now instant) {
 	if h.waiting() > 0 {
 		h.dispatch(now)
 	}
-	if h.slots == 0 && h.conns.Len() == 0 && h.waiting() == 0 && h.forgottenAs == 0 {
+	if h.slots == 0 && h.conns.Len() == 0 && h.waiting() == 0 && h.gate.inside == 0 && h.forgottenAs == 0 {
 		h.forget(now)
 	}
 	h.mu.Unlock()

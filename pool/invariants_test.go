@@ -242,7 +242,8 @@ func (m *model) checkStats(t *rapid.T) {
 	for _, h := range m.hosts {
 		inUse := len(m.connsOf(h))+len(m.dialsOf(h))+len(m.waitersOf(h)) > 0
 		lingers := !m.closed && time.Since(h.closedAt) < route.AttemptDelay && hosts[h.target.String()] != nil
-		if inUse || lingers {
+		failing := !m.closed && hosts[h.target.String()] != nil && hosts[h.target.String()].DialFailures > 0
+		if inUse || lingers || failing {
 			want.Hosts++
 		}
 	}

@@ -424,7 +424,7 @@ func (m *model) failDial(t *rapid.T) {
 
 func (m *model) retire(c *modelConn) {
 	c.retired = true
-	c.pooled.Retire(codec.ByServer)
+	c.pooled.Retire(codec.ByServer, nil)
 }
 
 func (c *modelConn) setLimit(n int) {

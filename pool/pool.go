@@ -36,6 +36,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/bounded"
 	"github.com/sluice/sluice/internal/list"
 	"github.com/sluice/sluice/route"
 )
@@ -49,6 +50,7 @@ var (
 // Config holds a pool's limits, in which zero means none, and its ways to the network.
 type Config struct {
 	MaxConnsPerHost int
+	MaxRequests     int // in flight to one host
 	MaxQueued       int
 	MaxIdle         int
 	MaxIdlePerHost  int
@@ -87,6 +89,7 @@ type Pool struct {
 func New(config Config) *Pool {
 	p := &Pool{config: config}
 	p.idle.hosts = list.NewHeap(func(a, b *host) bool { return a.idleRank < b.idleRank })
+	p.forgotten.failing = bounded.New[string, *failingHost](maxFailingHosts)
 	if config.Coalesce {
 		p.coalescer = newCoalescer()
 	}
@@ -112,6 +115,18 @@ func (p *Pool) CloseIdle() <-chan struct{} {
 		}
 	})
 	return p.closer.done()
+}
+
+// RetireAll gives no connection a new stream, and starts the running dials again.
+func (p *Pool) RetireAll() {
+	p.eachHost(func(h *host, now instant) {
+		for d := range h.dials.All {
+			d.cancel()
+		}
+		for c := range h.conns.All {
+			c.retire(codec.Retired, now)
+		}
+	})
 }
 
 // Close fails all waiters and closes every connection, in use or not. It

@@ -1,48 +1,13 @@
 package pool
 
 import (
-	"log/slog"
-	"runtime/debug"
 	"sync"
 	"time"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/internal/bounded"
 	"github.com/sluice/sluice/route"
 )
-
-// An EventKind says what an Event reports.
-type EventKind string
-
-// The kinds of event.
-const (
-	Opened     EventKind = "opened"
-	Closed     EventKind = "closed"
-	DialFailed EventKind = "dial_failed"
-)
-
-// An Event is the start or end of a connection.
-type Event struct {
-	Kind     EventKind
-	Address  route.Address
-	Conn     *Conn         // nil for a failed dial
-	Duration time.Duration // of the dial or, for Closed, of the connection
-	Reason   codec.CloseReason
-	Err      error
-}
-
-// emit calls the hook. No caller can recover a panic on the pool's own
-// goroutines, so emit logs it, as http.Server does for a handler.
-func (p *Pool) emit(e Event) {
-	if p.config.OnEvent == nil {
-		return
-	}
-	defer func() {
-		if cause := recover(); cause != nil {
-			slog.Error("sluice: panic in OnConnEvent", "panic", cause, "stack", string(debug.Stack()))
-		}
-	}()
-	p.config.OnEvent(e)
-}
 
 // Counts describes the connections to one host, or to all.
 type Counts struct {
@@ -63,6 +28,8 @@ type Counts struct {
 	Retries      uint64                       `json:"retries"`       // attempts that were not a request's first
 	Leaks        uint64                       `json:"leaks"`         // response bodies that were never closed
 	Closes       map[codec.CloseReason]uint64 `json:"closes"`        // closed connections
+	// Failures counts failed requests by phase, leaving out those that their caller cancelled.
+	Failures map[codec.Phase]uint64 `json:"failures,omitempty"`
 }
 
 // ConnCounts counts open connections by state.
@@ -72,11 +39,12 @@ type ConnCounts struct {
 	Draining int `json:"draining"` // in use, and closing when their requests end
 }
 
-func (c *Counts) countClose(why codec.CloseReason, n uint64) {
-	if c.Closes == nil {
-		c.Closes = map[codec.CloseReason]uint64{}
+// addTo adds n to a count in a map that it makes if need be.
+func addTo[K comparable](counts *map[K]uint64, key K, n uint64) {
+	if *counts == nil {
+		*counts = map[K]uint64{}
 	}
-	c.Closes[why] += n
+	(*counts)[key] += n
 }
 
 // add adds other's counters, but not its gauges.
@@ -89,7 +57,10 @@ func (c *Counts) add(other *Counts) {
 	c.Retries += other.Retries
 	c.Leaks += other.Leaks
 	for why, n := range other.Closes {
-		c.countClose(why, n)
+		addTo(&c.Closes, why, n)
+	}
+	for phase, n := range other.Failures {
+		addTo(&c.Failures, phase, n)
 	}
 }
 
@@ -97,7 +68,7 @@ func (c *Counts) add(other *Counts) {
 func (c *Counts) addHost(h *host) {
 	c.add(&h.counts)
 	c.Dialing += h.dials.Len()
-	c.Waiting += h.waiting()
+	c.Waiting += h.waiting() + h.gate.queue.Len()
 	for conn := range h.conns.All {
 		c.Streams += conn.streams
 		protocol := conn.Codec.Info().Protocol
@@ -132,14 +103,40 @@ type forgotten struct {
 	mu     sync.Mutex
 	hosts  uint64
 	counts Counts
+	// failing keeps the counters of those that had failures, by name. A host
+	// that refuses every dial is never in the pool for long.
+	failing *bounded.Map[string, *failingHost]
 }
+
+const maxFailingHosts = 256
+
+type failingHost struct {
+	counts   Counts
+	failedAt time.Time
+}
+
+func (f *failingHost) isRecent() bool { return time.Since(f.failedAt) < route.SetbackMemory }
 
 func (f *forgotten) add(h *host) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.counts.add(&h.counts)
+	f.addLocked(h.target.Address, &h.counts)
 	f.hosts++
 	h.forgottenAs = f.hosts
+}
+
+func (f *forgotten) addLocked(addr route.Address, more *Counts) {
+	f.counts.add(more)
+	name := addr.String()
+	kept, _ := f.failing.Get(name)
+	if kept == nil || !kept.isRecent() {
+		kept = new(failingHost)
+	}
+	kept.counts.add(more)
+	if more.DialFailures > 0 || len(more.Failures) > 0 {
+		kept.failedAt = time.Now()
+		f.failing.Put(name, kept)
+	}
 }
 
 // Stats returns the counts in total and by Address.String. It locks one host at a time.
@@ -148,12 +145,18 @@ func (p *Pool) Stats() (total Counts, byName map[string]*Counts) {
 	for _, h := range p.hosts.Range {
 		hosts = append(hosts, h.(*host))
 	}
+	byName = make(map[string]*Counts, len(hosts))
 	p.forgotten.mu.Lock()
 	total.add(&p.forgotten.counts)
 	counted := p.forgotten.hosts
+	for name, kept := range p.forgotten.failing.All {
+		if kept.isRecent() && !p.closed.Load() {
+			byName[name] = new(Counts)
+			byName[name].add(&kept.counts)
+		}
+	}
 	p.forgotten.mu.Unlock()
 
-	byName = make(map[string]*Counts, len(hosts))
 	for _, h := range hosts {
 		name := h.target.Address.String()
 		h.mu.Lock()
@@ -175,6 +178,11 @@ func (p *Pool) CountRetry(addr route.Address) { p.count(addr, &Counts{Retries: 1
 // CountLeak records a leaked response body from addr.
 func (p *Pool) CountLeak(addr route.Address) { p.count(addr, &Counts{Leaks: 1}) }
 
+// CountFailure records a request to addr that failed in the given phase.
+func (p *Pool) CountFailure(addr route.Address, phase codec.Phase) {
+	p.count(addr, &Counts{Failures: map[codec.Phase]uint64{phase: 1}})
+}
+
 func (p *Pool) count(addr route.Address, more *Counts) {
 	if h := p.find(addr); h != nil {
 		h.mu.Lock()
@@ -186,5 +194,5 @@ func (p *Pool) count(addr route.Address, more *Counts) {
 	}
 	p.forgotten.mu.Lock()
 	defer p.forgotten.mu.Unlock()
-	p.forgotten.counts.add(more)
+	p.forgotten.addLocked(addr, more)
 }

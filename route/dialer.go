@@ -26,6 +26,7 @@ type Dialer struct {
 	DialContext    DialFunc
 	DialTLSContext DialFunc
 	Health         *Health
+	DNSCache       *DNSCache // may be nil
 
 	TLSConfig        *tls.Config // from PrepareTLS
 	HandshakeTimeout time.Duration
@@ -73,7 +74,7 @@ func (d *Dialer) Dial(ctx context.Context, t *Target, start func(*Link) error) (
 			return Reached{Route: winner, HasAlternative: len(routes) > 0 && d.Health.Of(routes[0]) == None}, nil
 		}
 		if ctx.Err() == nil && (winner.Proxy == nil || cutOff(err)) {
-			d.Health.Note(winner, Failed)
+			d.noteSetback(t, winner, Failed, err)
 		}
 		// A peer that answers, even with a bad certificate or a refusal, speaks for the host.
 		if !cutOff(err) || len(routes) == 0 || connectCtx.Err() != nil {
@@ -146,7 +147,7 @@ func (d *Dialer) connect(ctx context.Context, t *Target, r Route) (conn net.Conn
 		return conn, nil
 	}
 	if ctx.Err() != context.Canceled && !OutOfFiles(err) {
-		d.Health.Note(r, Failed)
+		d.noteSetback(t, r, Failed, err)
 	}
 	return nil, r.hopError(err)
 }

@@ -24,8 +24,8 @@ const (
 
 const (
 	maxSetbacks = 1024
-	// setbackMemory is how long a route is avoided if nothing clears it sooner.
-	setbackMemory = 2 * time.Minute
+	// SetbackMemory is how long a route is avoided if nothing clears it sooner.
+	SetbackMemory = 2 * time.Minute
 )
 
 // Health is the one record of which routes have done badly of late. It is safe
@@ -53,7 +53,7 @@ func (h *Health) Of(r Route) Setback { return h.recordOf(r).setback }
 
 func (h *Health) recordOf(r Route) record {
 	found, ok := h.recent.Get(r.Hop)
-	if !ok || time.Since(found.at) >= setbackMemory {
+	if !ok || time.Since(found.at) >= SetbackMemory {
 		return record{}
 	}
 	return found

@@ -54,7 +54,7 @@ func (d *Dialer) routesVia(ctx context.Context, t *Target, proxy *url.URL) ([]Ro
 		return nil, r.hopError(dialError(&net.AddrError{Err: "invalid port", Addr: portText}))
 	}
 	t.track(codec.PhaseDNS, nil)
-	ips, err := d.resolve(ctx, host)
+	ips, err := d.ipsOf(ctx, t, host)
 	if err != nil {
 		return nil, r.hopError(dialError(err))
 	}

@@ -59,7 +59,7 @@ func (d *Dialer) race(ctx context.Context, t *Target, routes []Route) (net.Conn,
 			if a.err == nil {
 				for index := range running {
 					if index < a.index {
-						d.Health.Note(routes[index], Overtaken)
+						d.noteSetback(t, routes[index], Overtaken, errOvertaken)
 					}
 				}
 				return a.conn, routes[a.index], nil

@@ -1,6 +1,7 @@
 package h1
 
 import (
+	"errors"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -89,12 +90,17 @@ func (s *stream) retire(why codec.CloseReason) {
 	}
 }
 
+var errUntrusted = errors.New("sluice: the response was framed doubtfully, was followed by stray bytes, or came before the request had been sent")
+
 // Finish implements [codec.Stream].
 func (s *stream) Finish() codec.Outcome {
 	if s.writeErr.Load() != nil || s.upload != nil && !s.upload.complete() {
 		s.retire(codec.Broken)
 	}
 	outcome := s.outcome
+	if outcome.Retire == codec.Broken {
+		outcome.Cause = errUntrusted
+	}
 	if outcome.Retire == "" {
 		s.conn.wire.Socket.Watch()
 		s.conn.setBusy(false)

@@ -53,11 +53,12 @@ func (c *Conn) unlockAndReport() {
 		r.waiters = nil
 	}
 	why := c.retired
+	cause := c.err
 	c.mu.Unlock()
 	// Everyone who passes here reports until one report has got through, so
 	// the retry of a failed request cannot be given this connection again.
 	if why != "" && !r.retired.Load() {
-		r.owner.Retire(why)
+		r.owner.Retire(why, cause)
 		r.retired.Store(true)
 	}
 }

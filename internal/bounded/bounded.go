@@ -71,3 +71,14 @@ func (m *Map[K, V]) remove(key K) {
 		m.byAge.Remove(&e.node)
 	}
 }
+
+// All yields the entries, oldest first. The loop must not change the map.
+func (m *Map[K, V]) All(yield func(K, V) bool) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	for e := range m.byAge.All {
+		if !yield(e.key, e.value) {
+			return
+		}
+	}
+}

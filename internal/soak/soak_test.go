@@ -225,10 +225,15 @@ func (s *soak) runFaultyLane(l lane, tr *sluice.Transport, first, n int) {
 
 // drain waits until tr has let go of everything. If it never does, watch reports it.
 func (s *soak) drain(tr *sluice.Transport) {
-	for len(tr.Stats().Hosts) > 0 {
+	for holdsAnything(tr.Stats().Total) {
 		tr.CloseIdleConnections()
 		time.Sleep(5 * time.Millisecond)
 	}
+}
+
+func holdsAnything(c sluice.Counts) bool {
+	var none sluice.ConnCounts
+	return c.HTTP1 != none || c.HTTP2 != none || len(c.Other)+c.Dialing+c.Streams+c.Waiting > 0
 }
 
 // openSockets counts the process's sockets where /proc lists them, and is 0 elsewhere.

@@ -19,6 +19,7 @@ import (
 
 	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
+	"github.com/sluice/sluice/route"
 )
 
 // A resendRule says which requests are sent again after a fault.
@@ -379,7 +380,11 @@ func TestRetriesHaveABudgetAndBackOff(t *testing.T) {
 				last := <-arrivals
 				for i, ms := range []time.Duration{0, 0, 20, 40, 80, 160, 320} {
 					next, about := <-arrivals, ms*time.Millisecond
-					if wait := next.Sub(last); wait < about/2 || wait > about*3/2 {
+					longest := about * 3 / 2
+					if about > 0 {
+						longest = max(longest, route.AttemptDelay) // the pool spaces out dials to such a server
+					}
+					if wait := next.Sub(last); wait < about/2 || wait > longest {
 						t.Errorf("retry %d came after %v, want about %v", i+1, wait, about)
 					}
 					last = next

@@ -183,6 +183,7 @@ func TestAbandonedDialsAreFewAndEnd(t *testing.T) {
 		MustEqual(t, "dials in progress", n.PendingDials(), 4)
 		n.Sleep(30*time.Second + time.Millisecond)
 		MustEqual(t, "dials in progress", n.PendingDials(), 0)
+		n.Sleep(2 * time.Minute) // for which Stats keeps a host that has failed
 		MustEqual(t, "hosts", n.Transport.Stats().Hosts, nil)
 	}, H1, HTTPS1, H2)
 }

@@ -13,9 +13,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/net/http2"
+
 	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
-	"golang.org/x/net/http2"
 )
 
 func TestFailedDialFailsOnlyItsOwnRequest(t *testing.T) {

@@ -152,11 +152,13 @@ func TestIdleHostIsForgotten(t *testing.T) {
 		if n.Start("dead").Result() == nil {
 			t.Fatal("a request to a dead host succeeded")
 		}
-		wantHosts(n.URL("expires"), n.URL("hangs-up"))
+		wantHosts(n.URL("dead"), n.URL("expires"), n.URL("hangs-up"))
 		n.HangUp(2)
 		n.Sleep(30 * time.Second)
-		wantHosts(n.URL("expires"))
+		wantHosts(n.URL("dead"), n.URL("expires"))
 		n.Sleep(31 * time.Second)
+		wantHosts(n.URL("dead"))
+		n.Sleep(time.Minute)
 		wantHosts()
 		MustEqual(t, "dials in the total", n.Transport.Stats().Total.Dials, 3)
 	})

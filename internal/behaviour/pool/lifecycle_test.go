@@ -17,9 +17,10 @@ import (
 	"time"
 	"weak"
 
+	"go.uber.org/goleak"
+
 	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
-	"go.uber.org/goleak"
 )
 
 func TestPreconnectOpensConnsAheadOfTraffic(t *testing.T) {

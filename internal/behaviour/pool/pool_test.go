@@ -356,12 +356,15 @@ func TestPoolLimitHoldsUnderLoad(t *testing.T) {
 
 func TestPoolRejectsNonsensicalSettings(t *testing.T) {
 	for problem, set := range map[string]func(*SimNet){
-		"MaxConnLifetime":  func(n *SimNet) { n.Transport.MaxConnLifetime = -time.Second },
-		"BodyIdleTimeout":  func(n *SimNet) { n.Transport.BodyIdleTimeout = -time.Second },
-		"MaxQueuedPerHost": func(n *SimNet) { n.Transport.MaxConnsPerHost, n.Transport.MaxQueuedPerHost = 1, -1 },
-		"Decoders":         func(n *SimNet) { n.Transport.Decoders = []sluice.Decoder{{Encoding: "br"}} },
-		"Resolver":         func(n *SimNet) { n.Transport.Balance, n.Transport.Resolver = true, nil },
-		"DialTLSContext":   func(n *SimNet) { n.Transport.Balance, n.Transport.DialTLSContext = true, n.Dial },
+		"MaxConnLifetime":    func(n *SimNet) { n.Transport.MaxConnLifetime = -time.Second },
+		"MaxRequestsPerHost": func(n *SimNet) { n.Transport.MaxRequestsPerHost = -1 },
+		"DNSCacheTTL is":     func(n *SimNet) { n.Transport.DNSCacheTTL = -1 },
+		"DNSCacheTTL with":   func(n *SimNet) { n.Transport.DNSCacheTTL, n.Transport.Resolver = time.Minute, nil },
+		"BodyIdleTimeout":    func(n *SimNet) { n.Transport.BodyIdleTimeout = -time.Second },
+		"MaxQueuedPerHost":   func(n *SimNet) { n.Transport.MaxConnsPerHost, n.Transport.MaxQueuedPerHost = 1, -1 },
+		"Decoders":           func(n *SimNet) { n.Transport.Decoders = []sluice.Decoder{{Encoding: "br"}} },
+		"Resolver":           func(n *SimNet) { n.Transport.Balance, n.Transport.Resolver = true, nil },
+		"DialTLSContext":     func(n *SimNet) { n.Transport.Balance, n.Transport.DialTLSContext = true, n.Dial },
 		"DialTLSContext would bypass": func(n *SimNet) {
 			n.Transport.DialContext = nil
 			n.Transport.DialTLSContext = n.Dial

@@ -4,7 +4,9 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"net"
 	"net/http"
+	"net/netip"
 	"strings"
 	"syscall"
 	"testing"
@@ -243,7 +245,7 @@ func TestConnEvents(t *testing.T) {
 		}
 		MustEqual(t, "events", events, []sluice.ConnEvent{
 			{Kind: sluice.ConnOpened, Host: n.URL("a"), RemoteAddr: remote, Protocol: n.Mode.Proto(), Duration: dial},
-			{Kind: sluice.DialFailed, Host: n.URL("dead"), Duration: dial, Err: syscall.ECONNREFUSED},
+			{Kind: sluice.DialFailed, Host: n.URL("dead"), RemoteAddr: net.TCPAddrFromAddrPort(netip.MustParseAddrPort(IPB + ":8000")), Duration: dial, Err: syscall.ECONNREFUSED},
 			{Kind: sluice.ConnClosed, Host: n.URL("a"), RemoteAddr: remote, Protocol: n.Mode.Proto(), Duration: time.Minute, Reason: sluice.CloseIdleTimeout},
 		})
 	})
