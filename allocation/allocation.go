@@ -219,7 +219,9 @@ func (a *StreamAllocation) readFinalHead(resp *http.Response) error {
 			if trace != nil && trace.Got100Continue != nil {
 				trace.Got100Continue()
 			}
-			a.upload.proceed(true)
+			if a.upload != nil {
+				a.upload.advance(sending)
+			}
 		}
 		if trace == nil || trace.Got1xxResponse == nil {
 			limit -= size

@@ -31,18 +31,19 @@ const (
 func (u *upload) heed(resp *http.Response) {
 	multiplexed := u.a.info.Multiplexed
 	closing := resp.Close || u.a.askedClose
-	demand := owed
+	u.mu.Lock()
+	defer u.mu.Unlock()
 	switch {
 	case resp.StatusCode/100 == 2:
-		demand = wanted
+		u.demand = wanted
 	case multiplexed || closing:
-		demand = unwanted
+		u.demand = unwanted
 	}
-	u.mu.Lock()
-	u.demand = demand
-	u.mu.Unlock()
 	// A body that waits for 100 Continue is not started on a connection that is about to close.
-	u.proceed(demand != unwanted && (multiplexed || !closing))
+	if u.stage == awaitingConsent && (u.demand == unwanted || closing && !multiplexed) {
+		u.advanceLocked(withheld)
+	}
+	u.advanceLocked(sending)
 }
 
 // endResponse is called once the response has been read to its end.
@@ -58,6 +59,8 @@ func (a *StreamAllocation) endResponse() {
 		closedWithin(u.done, grace)
 	}
 	switch {
+	case stage == withheld && !isClosed(u.done):
+		a.fail(errUploadUnwanted, connectionFailed) // it may still be writing the head
 	case isClosed(u.over):
 		a.release()
 	case demand == wanted:

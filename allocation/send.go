@@ -29,7 +29,7 @@ func (u *upload) send() error {
 	case u.isProbablyInMemory():
 		u.heldHead.start(headHoldTime, func() { u.write(nil) })
 		return u.sendStream()
-	case !u.write(nil) || !u.awaitVerdict():
+	case !u.write(nil) || !u.awaitConsent():
 		return nil
 	case u.source == nil:
 		return u.sendPayload(u.a.call.payload.bytes)
@@ -44,7 +44,7 @@ func (u *upload) send() error {
 // its bytes. On HTTP/1 it saves a system call to send it with the head.
 func (u *upload) isProbablyInMemory() bool {
 	return u.source != nil && u.a.call.req.GetBody != nil && 0 < u.length && u.length < firstReadSize &&
-		u.verdict == nil && !u.a.info.Multiplexed
+		u.consent == nil && !u.a.info.Multiplexed
 }
 
 // mayWrite looks for a cancel itself, since a watcher may be late: a producer

@@ -4,19 +4,20 @@ import (
 	"net/http"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/sluice/sluice/codec"
 )
 
-// A stage is how far an upload has got. It only moves down this list, in advance.
+// A stage is how far an upload has got. It only moves down this list, in advanceLocked.
 type stage uint8
 
 const (
-	sending   stage = iota
-	finishing       // only the last write is left
+	awaitingConsent stage = iota // for 100 Continue
+	sending
+	finishing // only the last write is left
 	// The rest are final: the upload is over, and has no further use for the stream.
 	written
+	withheld // the server has answered without asking for it
 	bodyFailed
 	stopped // by the server, or by its allocation failing
 )
@@ -28,7 +29,7 @@ type upload struct {
 	source  *source // nil for the call's payload
 	length  int64
 	trailer http.Header
-	verdict chan bool     // whether to send the body; nil if it need not wait
+	consent chan struct{} // closed when it leaves awaitingConsent; nil if it never was there
 	over    chan struct{} // closed at a final stage
 	done    chan struct{} // closed once the caller's Close and hook have returned too
 	sent    atomic.Int64  // bytes of the body
@@ -51,11 +52,13 @@ func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *u
 		a: a, source: c.source, length: head.Length, trailer: c.req.Trailer,
 		over: make(chan struct{}), done: make(chan struct{}),
 	}
-	if !head.HasBody {
+	switch {
+	case awaitsContinue:
+		u.consent = make(chan struct{})
+	case head.HasBody:
+		u.stage = sending
+	default:
 		u.stage = finishing // it is only a head that is too long for one write
-	}
-	if awaitsContinue {
-		u.verdict = make(chan bool, 1)
 	}
 	if timeout := c.engine.config.BodyIdleTimeout; timeout > 0 {
 		u.idle = &stallTimer{limit: timeout, gauge: u.progress, onStall: a.failAsIdle}
@@ -66,8 +69,15 @@ func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *u
 func (u *upload) advance(to stage) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.stage >= written {
+	u.advanceLocked(to)
+}
+
+func (u *upload) advanceLocked(to stage) {
+	if u.stage >= min(to, written) {
 		return
+	}
+	if u.stage == awaitingConsent {
+		close(u.consent)
 	}
 	u.stage = to
 	if to >= written {
@@ -89,16 +99,6 @@ func (u *upload) progress() int64 {
 		return 0 // the stream may have been recycled
 	}
 	return u.sent.Load() + u.a.stream.Uptake()
-}
-
-// proceed ends the wait for 100 Continue, if u is not nil and still waits.
-func (u *upload) proceed(send bool) {
-	if u != nil {
-		select {
-		case u.verdict <- send:
-		default:
-		}
-	}
 }
 
 func (u *upload) run() {
@@ -125,23 +125,17 @@ func (u *upload) run() {
 	a.wroteRequest(err)
 }
 
-// awaitVerdict reports whether to send a body that may need the server's consent.
-func (u *upload) awaitVerdict() (send bool) {
-	if u.verdict == nil {
+// awaitConsent reports whether to send a body that may have to wait for 100 Continue.
+func (u *upload) awaitConsent() (send bool) {
+	if u.consent == nil {
 		return true
 	}
 	c := u.a.call
 	if c.trace != nil && c.trace.Wait100Continue != nil {
 		c.trace.Wait100Continue()
 	}
-	timer := time.NewTimer(c.engine.config.ContinueTimeout)
-	defer timer.Stop()
-	select {
-	case send = <-u.verdict:
-		return send
-	case <-u.over:
-		return false
-	case <-timer.C:
-		return true
-	}
+	closedWithin(u.consent, c.engine.config.ContinueTimeout)
+	u.advance(sending)
+	stage, _ := u.status()
+	return stage == sending
 }
