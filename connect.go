@@ -13,6 +13,7 @@ import (
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
+	"github.com/sluice/sluice/internal/alternative"
 	"github.com/sluice/sluice/internal/stdlib"
 	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
@@ -70,6 +71,9 @@ func (t *Transport) newPool() *pool.Pool {
 		Lookup:          dialer.Lookup,
 		Health:          dialer.Health,
 	}
+	if t.settings.alternative != nil {
+		config.Alternative = t.settings.alternative
+	}
 	if hook := t.OnConnEvent; hook != nil {
 		config.OnEvent = func(e pool.Event) { hook(exportEvent(e)) }
 	}
@@ -121,4 +125,31 @@ func (k *connector) start(t *route.Target, link *route.Link, owner codec.Owner) 
 		return nil, fmt.Errorf("sluice: server negotiated protocol %q, and functions in TLSNextProto are not called", negotiated)
 	}
 	return h1.NewConn(link.Wire, link.TLS, &k.http1), nil
+}
+
+func init() {
+	alternative.Offer = func(t http.RoundTripper, build alternative.Builder) bool {
+		return t.(*Transport).offered.CompareAndSwap(nil, &build)
+	}
+}
+
+// startAlternative builds the protocol that t has been offered, if any, and refuses later offers.
+func (t *Transport) startAlternative(dialer *route.Dialer) alternative.Protocol {
+	build := t.offered.Swap(new(alternative.Builder))
+	// A caller's dial function decides where bytes go, and an alternative would go round it.
+	if build == nil || dialer.DialContext != nil || dialer.DialTLSContext != nil {
+		return nil
+	}
+	return directOnly{(*build)(dialer)}
+}
+
+// directOnly keeps an alternative from clear text, proxies and upgrades.
+type directOnly struct{ alternative.Protocol }
+
+func (p directOnly) Due(addr route.Address, via route.Hop) bool {
+	return addr.IsDirectTLS() && p.Protocol.Due(addr, via)
+}
+
+func (p directOnly) Observe(origin route.Address, resp *http.Response) bool {
+	return origin.IsDirectTLS() && p.Protocol.Observe(origin, resp)
 }

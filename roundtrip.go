@@ -107,7 +107,6 @@ func (t *Transport) roundTrip(req *http.Request) (*http.Response, ending) {
 
 // attempt sends the request until it has a response or may not be retried.
 func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *codec.Request, target *route.Target, now time.Time) (_ *http.Response, mayHaveRun bool, err error) {
-	replayable := head.Idempotent && (!head.HasBody || req.GetBody != nil)
 	var spent retryBudget
 	for ; ; now = time.Now() {
 		a := call.Allocate(target)
@@ -118,13 +117,16 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 			mayHaveRun = true // callers compare their body's error with ==, so it cannot carry a mark
 		}
 
-		retry := spent.decide(report, replayable)
+		retry := spent.decide(report, head.Replayable)
 		if errors.Is(report.Err, codec.ErrHTTP1Required) {
 			t.settings.fallBackToHTTP1(req.URL, target)
 		}
 		if !retry.again || !call.PrepareResend() {
 			if report.Err != nil {
 				return nil, mayHaveRun, report.Err
+			}
+			if alt := t.settings.alternative; alt != nil && alt.Observe(target.Address, &resp.Response) {
+				t.started.Load().Pool.SeekAlternative(req.Context(), target.Address)
 			}
 			delivered, err := a.Deliver(resp, head.AcceptEncoding != "")
 			return delivered, true, err

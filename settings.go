@@ -18,6 +18,7 @@ import (
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/h1"
 	"github.com/sluice/sluice/codec/h2"
+	"github.com/sluice/sluice/internal/alternative"
 	"github.com/sluice/sluice/internal/bounded"
 	"github.com/sluice/sluice/internal/stdlib"
 	"github.com/sluice/sluice/route"
@@ -40,6 +41,7 @@ type settings struct {
 	err            error // a field makes no sense
 	proxy          func(*http.Request) (*url.URL, error)
 	dialer         *route.Dialer
+	alternative    alternative.Protocol // nil unless another module has offered one
 	acceptEncoding string
 	singleUse      bool
 	detailedErrors bool

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/allocation"
+	"github.com/sluice/sluice/internal/alternative"
 	"github.com/sluice/sluice/route"
 )
 
@@ -142,6 +143,7 @@ type Transport struct {
 	startOnce sync.Once
 	started   atomic.Pointer[allocation.Engine]
 	settings  settings
+	offered   atomic.Pointer[alternative.Builder]
 
 	registerMu sync.Mutex // for setting the next two
 	front      atomic.Pointer[front]
@@ -265,6 +267,7 @@ func (t *Transport) engine() *allocation.Engine {
 	t.startOnce.Do(func() {
 		fields := t.effective()
 		fields.settings = fields.readSettings()
+		fields.settings.alternative = t.startAlternative(fields.settings.dialer)
 		t.settings = fields.settings
 		t.started.Store(allocation.NewEngine(fields.newPool(), fields.engineConfig()))
 	})

@@ -36,6 +36,7 @@ type Request struct {
 	Upgrade        bool // it asks to switch protocols, which takes HTTP/1
 	ExpectContinue bool
 	Idempotent     bool // by its method or an idempotency key
+	Replayable     bool // it is idempotent, and its body, if any, can be had again
 	Decodable      bool // nothing in it rules out asking for compression
 
 	// The transport sets these.
@@ -77,6 +78,7 @@ func NewRequest(req *http.Request) (*Request, error) {
 		r.Free()
 		return nil, err
 	}
+	r.Replayable = r.Idempotent && (!r.HasBody || req.GetBody != nil)
 	return r, nil
 }
 

@@ -38,12 +38,10 @@ func newCoalescer() *coalescer {
 	}
 }
 
-func coalescible(addr route.Address) bool { return addr.TLS && addr.Proxy == "" && !addr.HTTP1Only }
-
 // add offers a new multiplexed connection to other hosts.
 func (co *coalescer) add(c *Conn) {
 	ip, state := c.reached.IP, c.Codec.Info().TLS
-	if co == nil || !ip.IsValid() || !coalescible(c.Address()) || len(state.VerifiedChains) == 0 {
+	if co == nil || !ip.IsValid() || !c.Address().IsDirectTLS() || len(state.VerifiedChains) == 0 {
 		return
 	}
 	co.mu.Lock()
@@ -88,7 +86,7 @@ func (co *coalescer) connsTo(routes []route.Route) (conns []*Conn) {
 // Otherwise it returns t's routes, if it has looked them up.
 func (p *Pool) borrow(ctx context.Context, t *route.Target) (Grant, []route.Route, error) {
 	co := p.coalescer
-	if _, excluded := co.excluded.Get(t.Address); excluded || !coalescible(t.Address) {
+	if _, excluded := co.excluded.Get(t.Address); excluded || !t.IsDirectTLS() {
 		return Grant{}, nil, nil
 	}
 	remembered, _ := co.lenders.Get(t.Address)

@@ -35,6 +35,7 @@ type Conn struct {
 	reached     route.Reached
 	number      uint64 // its dial's, among those of its host
 	multiplexed bool
+	alternative bool
 	state       connState
 	holdsSlot   bool
 	used        bool              // it has had a grant
@@ -74,7 +75,7 @@ func (c *Conn) admit(l *lane, now instant) {
 	c.retireAt = after(now, h.config.MaxLifetime-rand.N(h.config.MaxLifetime/10+1))
 	h.conns.PushBack(&c.inHost, c)
 	l.open++
-	if !c.multiplexed {
+	if !c.multiplexed || c.alternative {
 		return
 	}
 	h.pool.coalescer.add(c)
@@ -115,6 +116,9 @@ func (c *Conn) retire(why codec.CloseReason, now instant) {
 	if c.lane.newest == c {
 		c.lane.newest = nil
 	}
+	if c.lane.alternative == c {
+		c.lane.alternative = nil
+	}
 	c.endPromise()
 	c.leaveIdle()
 	c.noteRoom()
@@ -150,7 +154,7 @@ func (c *Conn) close() {
 	c.alarm.stop()
 	h.conns.Remove(&c.inHost)
 	addTo(&h.counts.Closes, c.reason, 1)
-	if c.multiplexed {
+	if c.multiplexed && !c.alternative {
 		h.pool.coalescer.remove(c)
 		h.weighClose(c)
 	}
@@ -177,7 +181,7 @@ func (c *Conn) SetStreamLimit(limit, ended int) {
 	if c.state != open {
 		return
 	}
-	if limit != previous {
+	if limit != previous && !c.alternative {
 		c.learnLimit(now)
 	}
 	c.settle(now)

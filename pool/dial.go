@@ -118,10 +118,15 @@ func (h *host) startDial(ctx context.Context, l *lane, routes []route.Route, sta
 	if state != probing {
 		d.setPromise(h.streamsPerDial())
 	}
-	c := &Conn{host: h, number: h.counts.Dials, holdsSlot: true, limit: 1, announced: unannounced, graceEnds: never, idleLimit: h.config.IdleTimeout}
+	c := h.newConn()
 	ctx, d.cancelCtx = context.WithCancel(context.WithoutCancel(ctx))
 	go d.run(ctx, &t, c, state != probing && t.Prefer != route.Hop{})
 	return d
+}
+
+// newConn returns the connection that the latest dial is to fill, with that dial's slot.
+func (h *host) newConn() *Conn {
+	return &Conn{host: h, number: h.counts.Dials, holdsSlot: true, limit: 1, announced: unannounced, graceEnds: never, idleLimit: h.config.IdleTimeout}
 }
 
 func (d *dial) become(next dialState) {

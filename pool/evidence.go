@@ -44,6 +44,8 @@ func (h *host) weigh(g *Grant, evidence Evidence, now instant) {
 		if g.WasIdle && g.idleTicket <= h.history.suspect {
 			h.history.suspect = 0
 		}
+	case g.Conn.alternative:
+		// Its silence says nothing of the route, or of the other connections.
 	case g.WasIdle:
 		h.suspectIdle(g, now)
 	case evidence == Lost && !g.Reused:

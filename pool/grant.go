@@ -88,6 +88,9 @@ func (p *Pool) enter(ctx context.Context, t *route.Target, routes []route.Route,
 	if h.balancer != nil {
 		h.balancer.refresh(ctx, now)
 	}
+	if p.config.Alternative != nil {
+		defer h.seekAlternative(ctx, now)
+	}
 	if h.waiting() == 0 && now >= h.heldUntil {
 		if c := h.lanes.Top().free(now); c != nil {
 			c.grant(g, now)

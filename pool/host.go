@@ -38,6 +38,7 @@ type host struct {
 	dials       list.List[dial] // running, oldest first
 	orphans     list.List[dial]
 	sharedDials list.List[dial] // those that promise several streams
+	sideDial    *sideDial       // nil unless one is running
 
 	forecast    route.Forecast
 	streamLimit int // the last above zero that a server announced
@@ -198,6 +199,7 @@ func (h *host) step(now instant) bool {
 	case l.reserved < l.promised:
 		share := max(unplaced/h.lanes.Len(), 1)
 		l.reserve(min(share, l.promised-l.reserved))
+	case h.sideDial.giveWay():
 	case h.balancer != nil && h.balancer.withRoom.Len() > 0:
 		// The best lane is full and cannot dial, so take the best that has room.
 		if other := h.balancer.withRoom.Top().free(now); other != nil {

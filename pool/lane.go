@@ -19,13 +19,14 @@ type lane struct {
 	multiplexed list.Heap[Conn]
 	exclusive   list.List[Conn]
 
-	newest   *Conn // the last multiplexed connection to open, while it is open
-	open     int
-	streams  int
-	dials    int
-	promised int
-	reserved int // at most promised
-	lastTurn uint64
+	newest      *Conn // the last multiplexed connection to open, while it is open
+	alternative *Conn // while it is open
+	open        int
+	streams     int
+	dials       int
+	promised    int
+	reserved    int // at most promised
+	lastTurn    uint64
 
 	// Since a dial last succeeded, at connectedAt:
 	failedDials, overdueDials int
@@ -38,8 +39,15 @@ type lane struct {
 }
 
 func newLane(h *host, r route.Route) *lane {
-	older := func(a, b *Conn) bool { return a.number < b.number }
-	return &lane{host: h, route: r, multiplexed: list.NewHeap(older), connectedAt: -patience}
+	return &lane{host: h, route: r, multiplexed: list.NewHeap(fillsFirst), connectedAt: -patience}
+}
+
+// fillsFirst orders multiplexed connections: the alternative, then the others by age.
+func fillsFirst(a, b *Conn) bool {
+	if a.alternative != b.alternative {
+		return a.alternative
+	}
+	return a.number < b.number
 }
 
 func (l *lane) load() int { return l.streams + l.dials + l.reserved }

@@ -17,6 +17,8 @@
 // An orphan is a dial that nobody waits for. A probe is a dial that tests a
 // route with a setback. A slot is a place under MaxConnsPerHost.
 //
+// An alternative is a connection in a further protocol, made by a side dial.
+//
 // # Locks
 //
 // Each host has a lock for its lanes, connections, dials and waiters. An event
@@ -68,6 +70,8 @@ type Config struct {
 	Lookup  func(ctx context.Context, t *route.Target) ([]route.Route, error)
 	Health  *route.Health
 	OnEvent func(Event) // may be nil
+
+	Alternative Alternative // may be nil
 }
 
 // A Pool is safe for concurrent use.

@@ -41,6 +41,9 @@ func (a Address) String() string {
 	return scheme + net.JoinHostPort(a.Host, a.Port)
 }
 
+// IsDirectTLS reports whether a is an https origin that is reached with no proxy, in any protocol.
+func (a Address) IsDirectTLS() bool { return a.TLS && a.Proxy == "" && !a.HTTP1Only }
+
 // A Forecast says whether an address's connections are expected to carry many streams at once.
 type Forecast uint8
 

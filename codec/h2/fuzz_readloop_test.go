@@ -37,7 +37,7 @@ func (c *gatedConn) Close() error                { return nil }
 
 type idleOwner struct{}
 
-func (idleOwner) SetStreamLimit(int, int)  {}
+func (idleOwner) SetStreamLimit(int, int)         {}
 func (idleOwner) Retire(codec.CloseReason, error) {}
 
 // shortFrame is a frame in the form that expand takes: one byte each for type,
