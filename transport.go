@@ -83,8 +83,8 @@ type Transport struct {
 	// written at a time. Zero means 64 KiB.
 	WriteBufferSize int
 	// ReadBufferSize is the size of the buffer that an HTTP/1 response is read
-	// through, rounded up to a power of two. Zero means 16 KiB, or 256 KiB
-	// for a long body that is read quickly.
+	// through, rounded up to a power of two. Zero means 8 KiB. io.Copy reads
+	// through at least 32 KiB.
 	ReadBufferSize int
 	// ForceAttemptHTTP2 keeps HTTP/2 on when DialContext, DialTLSContext or
 	// TLSClientConfig is set.
