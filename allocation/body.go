@@ -29,7 +29,7 @@ func (a *StreamAllocation) Deliver(resp *Response, decode bool) (*http.Response,
 	upgrading := switchesProtocols(&resp.Response)
 	if upgrading && a.upload != nil {
 		// The connection cannot change hands while the upload is writing to it.
-		a.upload.waitWhileMoving()
+		a.upload.waitWhileMoving(patience)
 		if !isClosed(a.upload.over) {
 			a.fail(errUploadUnwanted, requestFailed)
 		}

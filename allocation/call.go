@@ -107,10 +107,12 @@ func (c *Call) Fail(target *route.Target, err error, mayHaveRun bool) error {
 		c.payload.markRead()
 	}
 	c.end()
-	// Callers expect the body to be closed by now, but a Read or Close that
-	// blocks must not hold them up.
+	// Callers expect a source to be closed by now, and may reuse a payload's
+	// bytes. But a Read, Close or hook that blocks must not hold them up.
 	if c.source != nil {
 		closedWithin(c.source.closed, grace)
+	} else if u := c.current.upload; u != nil {
+		closedWithin(u.done, grace)
 	}
 	return c.settleTimeout(err)
 }

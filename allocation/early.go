@@ -79,7 +79,7 @@ func (a *StreamAllocation) releaseAfterUpload() {
 	a.stream.AwaitClose()
 	// A server that has closed its half of a plain connection may still be reading.
 	if stage, _ := u.status(); stage == finishing || !a.info.Multiplexed {
-		u.waitWhileMoving()
+		u.waitWhileMoving(patience)
 	}
 	if isClosed(u.over) {
 		a.release()
@@ -88,13 +88,13 @@ func (a *StreamAllocation) releaseAfterUpload() {
 	}
 }
 
-// waitWhileMoving waits until the upload is over or has stood still for too long.
-func (u *upload) waitWhileMoving() {
+// waitWhileMoving waits until the upload is over or has stood still for limit.
+func (u *upload) waitWhileMoving(limit time.Duration) {
 	if isClosed(u.over) {
 		return
 	}
 	stalled := make(chan struct{})
-	timer := stallTimer{limit: patience, gauge: u.progress, onStall: func() { close(stalled) }}
+	timer := stallTimer{limit: limit, gauge: u.progress, onStall: func() { close(stalled) }}
 	timer.start()
 	defer timer.stop()
 	select {
@@ -106,6 +106,12 @@ func (u *upload) waitWhileMoving() {
 // hasBytesLeft reports whether the body has a known length that is not all sent.
 func (u *upload) hasBytesLeft() bool { return u.sent.Load() < u.length }
 
+// hasEndInSight reports whether it is known how much of the body is left to send.
+func (u *upload) hasEndInSight() bool {
+	stage, _ := u.status()
+	return stage == finishing || u.hasBytesLeft()
+}
+
 // endUpload is for a whole response that its caller closes. After that the
 // caller may reuse the request body, so the upload must end now. One with an
 // end in sight is waited for. It returns an error if the server has accepted a
@@ -115,10 +121,11 @@ func (a *StreamAllocation) endUpload() error {
 	if _, demand := u.status(); demand != wanted {
 		return nil // endResponse has ended it
 	}
-	if u.hasBytesLeft() {
-		u.waitWhileMoving()
-	} else {
-		closedWithin(u.over, grace)
+	if !u.hasEndInSight() {
+		closedWithin(u.over, grace) // which may bring it into sight
+	}
+	if u.hasEndInSight() {
+		u.waitWhileMoving(patience)
 	}
 	switch {
 	case isClosed(u.over):
@@ -147,26 +154,30 @@ func (u *upload) loss() error {
 func (a *StreamAllocation) stopUpload() error {
 	u := a.upload
 	stage, demand := u.status()
-	if stage >= written || stage == finishing && closedWithin(u.over, grace) {
-		return nil
+	if stage == finishing {
+		u.waitWhileMoving(grace)
 	}
-	if a.fail(errUploadCut, requestFailed) && demand == wanted && u.hasBytesLeft() {
+	if !isClosed(u.over) && a.fail(errUploadCut, requestFailed) && demand == wanted && u.hasBytesLeft() {
 		return errUploadCut
 	}
 	return nil
 }
 
 // An emptyBody is the body of a response that has none, while its upload runs.
-// Callers close such a body without meaning anything by it, so its Close never
-// stops the upload.
+// Callers close such a body without meaning anything by it, so its Close leaves
+// the upload running if it can.
 type emptyBody struct{ upload *upload }
 
 func (emptyBody) Read([]byte) (int, error) { return 0, io.EOF }
 
 func (b emptyBody) Close() error {
 	u := b.upload
-	if u.hasBytesLeft() {
-		u.waitWhileMoving() // since the caller is about to cancel the context, or close the file
+	if u.source == nil && !u.a.info.Multiplexed {
+		// With net/http, the caller's bytes are free for reuse from here on.
+		return u.a.endUpload()
+	}
+	if u.hasEndInSight() {
+		u.waitWhileMoving(patience) // since the caller is about to cancel the context, or close the file
 	}
 	u.leaveRunning()
 	return u.loss()

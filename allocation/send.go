@@ -43,7 +43,7 @@ func (u *upload) send() error {
 // isProbablyInMemory recognises a short payload behind middleware that counts
 // its bytes. On HTTP/1 it saves a system call to send it with the head.
 func (u *upload) isProbablyInMemory() bool {
-	return u.source != nil && u.a.call.req.GetBody != nil && 0 < u.length && u.length < firstReadSize &&
+	return u.source != nil && u.hasGetBody && 0 < u.length && u.length < firstReadSize &&
 		u.consent == nil && !u.a.info.Multiplexed
 }
 

@@ -35,6 +35,8 @@ type upload struct {
 	sent    atomic.Int64  // bytes of the body
 	idle    *stallTimer   // nil without BodyIdleTimeout
 
+	// hasGetBody is read in advance, since the caller may change a request that has failed.
+	hasGetBody         bool
 	heldHead, heldLast heldWrite
 
 	// writeErr is kept apart from the body's own faults. It does not fail the
@@ -49,7 +51,7 @@ type upload struct {
 func newUpload(a *StreamAllocation, head *codec.Request, awaitsContinue bool) *upload {
 	c := a.call
 	u := &upload{
-		a: a, source: c.source, length: head.Length, trailer: c.req.Trailer,
+		a: a, source: c.source, length: head.Length, trailer: c.req.Trailer, hasGetBody: c.req.GetBody != nil,
 		over: make(chan struct{}), done: make(chan struct{}),
 	}
 	switch {

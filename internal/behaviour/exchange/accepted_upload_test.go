@@ -3,10 +3,12 @@ package exchange_test
 import (
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 	"time"
 
 	. "github.com/sluice/sluice/internal/testkit"
@@ -119,4 +121,65 @@ func TestCloseReportsAnAcceptedUploadThatWasCut(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A lateConn's writes take effect at once but return late, as on starved cores.
+type lateConn struct {
+	net.Conn
+	delay time.Duration
+}
+
+func (c lateConn) Write(p []byte) (int, error) {
+	defer time.Sleep(c.delay)
+	return c.Conn.Write(p)
+}
+
+func TestUploadThatTheServerHasIsNotReportedCut(t *testing.T) {
+	EachMedium(t, Bubbles, func(t *testing.T, m Medium) {
+		p := StartPeer(t, m)
+		p.WrapConns(func(c net.Conn) net.Conn { return lateConn{c, 300 * time.Millisecond} })
+		res := p.RoundTrip(p.Request(http.MethodPost, "/", SpyOn("text"))).Response
+		AssertEqual(t, "reply", string(Must(io.ReadAll(res.Body))), "/text")
+		if err := res.Body.Close(); err != nil {
+			t.Error(err)
+		}
+		Settle()
+		p.WantNext(true)
+		time.Sleep(time.Second)
+	})
+}
+
+// A body of unknown length has its end in sight once it has been read to the end.
+func TestLastPieceOfAnAcceptedStreamIsWaitedFor(t *testing.T) {
+	for _, reply := range []string{"", "early"} {
+		t.Run(reply, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				const pause = 300 * time.Millisecond
+				p := StartPeer(t, H2Bubble, PeerScript{Greet(StreamWindow(0)), AwaitSettingsAck, acceptAtTheHead(reply), Pause(pause), GrantStream(4), HandOver})
+				body := &slowReader{time.Millisecond, iotest.DataErrReader(strings.NewReader("text"))}
+				req, cancel := p.Cancellable(http.MethodPost, "/", body)
+				res := p.RoundTrip(req).Response
+				Must(io.ReadAll(res.Body))
+				time.Sleep(2 * time.Millisecond)
+				if err := res.Body.Close(); err != nil {
+					t.Error(err)
+				}
+				cancel()
+				c := p.Accept()
+				c.Play(TakeBody)
+				AssertEqual(t, "upload", []any{string(c.Request.Body), c.Request.Complete}, []any{"text", true})
+			})
+		})
+	}
+}
+
+func TestClosingAnUnreadResponseSparesALastWriteThatMoves(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		payload := Noise(1 << 20)
+		p := StartPeer(t, H2Bubble, PeerScript{TakeHead, SendOK(), TakeBodySlowly(32<<10, 10*time.Millisecond), HandOver})
+		if err := p.RoundTrip(p.Request(http.MethodPost, "/", strings.NewReader(payload))).Response.Body.Close(); err != nil {
+			t.Error(err)
+		}
+		AssertEqual(t, "upload", DigestOf(string(p.Accept().Request.Body)), DigestOf(payload))
+	})
 }

@@ -1,6 +1,7 @@
 package exchange_test
 
 import (
+	"bytes"
 	"context"
 	"io"
 	"net"
@@ -132,4 +133,45 @@ func TestClosingAnUnreadBodyDrainsInTheBackground(t *testing.T) {
 			}, H1, HTTPS1)
 		})
 	}
+}
+
+// A slowConn takes a moment over each long write, as TLS does to encrypt it.
+type slowConn struct {
+	net.Conn
+	writing *atomic.Bool
+}
+
+func (c slowConn) Write(p []byte) (int, error) {
+	if len(p) > 4<<10 {
+		c.writing.Store(true)
+		defer c.writing.Store(false)
+		time.Sleep(10 * time.Millisecond)
+	}
+	return c.Conn.Write(p)
+}
+
+func TestBufferIsTheCallersAgainAfterAnError(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var writing atomic.Bool
+		p := StartPeer(t, H1Bubble, Driven)
+		p.WrapConns(func(c net.Conn) net.Conn { return slowConn{c, &writing} })
+		req, cancel := p.Cancellable(http.MethodPost, "/", bytes.NewReader(LargeUpload))
+		time.AfterFunc(5*time.Millisecond, cancel)
+		WantCanceled(t, p.Do(req))
+		AssertEqual(t, "the buffer is being written", writing.Load(), false)
+		time.Sleep(time.Second)
+	})
+}
+
+func TestBufferIsTheCallersAgainAfterClosingAnEmptyResponse(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := StartPeer(t, H1Bubble, PeerScript{acceptAtTheHead(""), HandOver})
+		payload := make([]byte, len(LargeUpload))
+		res := p.RoundTrip(p.Request(http.MethodPost, "/", bytes.NewReader(payload))).Response
+		AssertErrorText(t, res.Body.Close(), "before the whole request body had been sent")
+		payload[len(payload)-1] = 'x'
+		c := p.Accept()
+		c.Play(TakeBody)
+		AssertEqual(t, "the upload looks complete", c.Request.Complete, false)
+	})
 }
