@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,6 +15,8 @@ import (
 	"time"
 
 	pprofile "github.com/google/pprof/profile"
+
+	"github.com/sluice/sluice"
 )
 
 func TestMain(m *testing.M) {
@@ -180,5 +183,15 @@ traffic: 3.71KB (3799) total, 1010B (1010) headers (space savings 38.41%), 2.50K
 		if _, err := parseH2load(strings.Replace(report, good, bad, 1), "h2", 256, time.Second); err == nil {
 			t.Errorf("no error for %q", bad)
 		}
+	}
+}
+
+func TestVariantIsComparedWithDirectUse(t *testing.T) {
+	out := output(t, "-run", "^h1/standard-post$", "-peers", "sluice,direct", "-rounds", "1", "-duration", "50ms")
+	if !regexp.MustCompile(`sluice, direct .* µs .*\n.* \d\.\d{3} times the CPU of direct use`).MatchString(out) {
+		t.Errorf("want both clients and their ratio, got\n%s", out)
+	}
+	if _, ok := standard.of(sluice.New()).(*http.Transport); !ok {
+		t.Error("the standard variant does not go through an http.Transport")
 	}
 }

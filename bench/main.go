@@ -189,7 +189,11 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 		if len(summaries) > 0 {
 			fmt.Fprintf(out, "\n%s\n", w.name)
 			load.WriteTable(out, summaries)
-			res.rows = append(res.rows, row{w, summaries})
+			measured := row{w, summaries}
+			if ratio := measured.overDirect(); ratio > 0 {
+				fmt.Fprintf(out, "  sluice takes %.3f times the CPU of direct use\n", ratio)
+			}
+			res.rows = append(res.rows, measured)
 		}
 	}
 	if o.hasPeer(load.Sluice) && o.hasPeer(load.Baseline) && len(res.rows) > 0 {

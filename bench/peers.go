@@ -8,6 +8,7 @@ import (
 )
 
 const (
+	directName    = "sluice, direct"
 	fasthttpName  = "fasthttp"
 	socketName    = "bare socket"
 	h2loadName    = "h2load"
@@ -27,6 +28,7 @@ var peers = []peer{
 	{"default", load.Default, func(w workload) bool { return w.protocol != h2 && w.direct() && w.callers > 1 && w.rate == 0 }, transportRound(load.Default)},
 	{"baseline", load.Baseline, func(workload) bool { return true }, transportRound(load.Baseline)},
 	{"sluice", load.Sluice, func(workload) bool { return true }, transportRound(load.Sluice)},
+	{"direct", directName, func(w workload) bool { return w.variant != directUse }, directRound},
 	{"fasthttp", fasthttpName, func(w workload) bool { return w.protocol != h2 && w.direct() }, fasthttpRound},
 	{"socket", socketName, func(w workload) bool { return w.protocol != h2 && w.simple() }, socketRound},
 	{"h2load", h2loadName, func(w workload) bool { return w.protocol == h2 && w.simple() && w.rate == 0 }, h2loadRound},
@@ -44,7 +46,7 @@ func peerKeys() string {
 // direct reports whether w means anything without net/http's types, and has
 // bodies that a client may hold in memory.
 func (w workload) direct() bool {
-	return (w.via == clientDeadline || w.via == roundTrip) && !w.huge() && !w.newConns
+	return (w.via == clientDeadline || w.via == roundTrip) && !w.huge() && !w.newConns && w.variant == directUse
 }
 
 // simple reports whether w also needs no pool, no decoding and no streaming.

@@ -59,6 +59,15 @@ func reaches(ratio, goal float64) bool { return math.Round(ratio*100)/100 >= goa
 // overFasthttp returns fasthttp's CPU divided by sluice's, or zero if it did not run.
 func (r row) overFasthttp() float64 { return r.of(load.Sluice).GainOver(r.of(fasthttpName)) }
 
+// overDirect returns the CPU of sluice's variant divided by that of direct use, or zero if that did not run.
+func (r row) overDirect() float64 {
+	direct, ran := load.Find(r.summaries, directName)
+	if !ran {
+		return 0
+	}
+	return direct.GainOver(r.of(load.Sluice))
+}
+
 // verdict names what sluice falls short in, if anything.
 func (r row) verdict() string {
 	var faults []string
@@ -67,6 +76,9 @@ func (r row) verdict() string {
 	}
 	if share := r.overFasthttp(); share > 0 && !reaches(share, r.ofFasthttp) {
 		faults = append(faults, fmt.Sprintf("under %v of fasthttp", r.ofFasthttp))
+	}
+	if !reaches(maxOverDirect, r.overDirect()) {
+		faults = append(faults, fmt.Sprintf("over %v of direct use", maxOverDirect))
 	}
 	if r.of(load.Sluice).P99Micros > r.of(load.Baseline).P99Micros {
 		faults = append(faults, "higher p99")

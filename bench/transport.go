@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"sync"
 
+	"github.com/sluice/sluice"
 	"github.com/sluice/sluice/internal/load"
 )
 
@@ -27,11 +28,29 @@ func (j *job) runTransport(ctx context.Context, name string, observe func() (sto
 		return proxyRound(ctx, j, name)
 	}
 	transport := load.NewTransport(name, j.settings())
+	if t, ok := transport.RoundTripper.(*sluice.Transport); ok {
+		transport.RoundTripper = j.variant.of(t)
+	}
 	plan := j.plan
 	plan.Observe = observe
 	return load.Run(ctx, plan, transport.Client(func() load.Call {
 		return j.request.Call(j.via.sender(transport.RoundTripper))
 	})), nil
+}
+
+// directRound is sluice's round without the workload's variant.
+func directRound(ctx context.Context, j *job) (load.Result, error) {
+	direct := *j
+	direct.variant = directUse
+	return direct.runTransport(ctx, load.Sluice, nil)
+}
+
+func (v variant) of(t *sluice.Transport) http.RoundTripper {
+	t.DetailedErrors = v == detailedErrors
+	if v == standard {
+		return t.Standard()
+	}
+	return t
 }
 
 func (j *job) settings() load.Settings {

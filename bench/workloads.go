@@ -34,6 +34,9 @@ var workloads = []workload{
 	{name: "h1/client-timeout", protocol: h1, callers: 64, reply: small, via: clientTimeout, target: 1.35},
 	{name: "h1/1-caller", protocol: h1, callers: 1, reply: small, target: 1.35},
 	{name: "h1/gzip-json", protocol: h1, callers: 64, reply: 8 * kB, style: gzipped, target: 1.35},
+	{name: "h1/standard-get", protocol: h1, callers: 64, reply: small, variant: standard},
+	{name: "h1/standard-post", protocol: h1, callers: 64, reply: small, upload: 512, variant: standard},
+	{name: "h1/detailed-errors", protocol: h1, callers: 64, reply: small, variant: detailedErrors},
 	{name: "h1/roundtrip", protocol: h1, callers: 64, reply: small, via: roundTrip, headers: noHeaders},
 	{name: "h1/many-headers", protocol: h1, callers: 64, reply: small, headers: manyHeaders},
 	{name: "h1/empty", protocol: h1, callers: 64, reply: 0},
@@ -73,6 +76,8 @@ var workloads = []workload{
 	{name: "h2/open-2k", protocol: h2, callers: 64, reply: small, rate: 2000, twoCores: true, target: 1.6},
 	{name: "h2/open-10k", protocol: h2, callers: 64, reply: small, rate: 10000, twoCores: true, target: 1.6},
 	{name: "h2/client-timeout", protocol: h2, callers: 100, reply: small, via: clientTimeout, target: 2},
+	{name: "h2/standard-get", protocol: h2, callers: 100, reply: small, variant: standard},
+	{name: "h2/standard-post", protocol: h2, callers: 100, reply: small, upload: 512, variant: standard},
 	{name: "h2/1-caller", protocol: h2, callers: 1, reply: small},
 	{name: "h2/1000-callers", protocol: h2, callers: 1000, reply: small},
 	{name: "h2/300-hosts", protocol: h2, callers: 100, reply: small, hosts: h2Hosts},
@@ -103,6 +108,7 @@ type workload struct {
 	twoCores bool
 	goServer bool
 	via      approach
+	variant  variant
 	newConns bool // one for each request
 	resume   bool // every client has a cache of TLS sessions
 
@@ -127,6 +133,19 @@ const (
 	connectProxy                   // a CONNECT tunnel
 	wrappedConn                    // a DialContext that returns its own net.Conn type
 )
+
+// A variant is a way to use sluice that should cost little more than direct
+// use. Its row measures both.
+type variant int
+
+const (
+	directUse      variant = iota
+	standard               // through Transport.Standard
+	detailedErrors         // with DetailedErrors on
+)
+
+// maxOverDirect is the target for a variant's CPU divided by that of direct use.
+const maxOverDirect = 1.1
 
 type headerSet int
 
