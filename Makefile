@@ -1,5 +1,5 @@
 # The root module needs only Go. CONTRIBUTING.md says what the other targets need.
-MODULES     := . otelsluice decoders/brotli interop bench
+MODULES     := . otelsluice decoders/brotli interop interop/recipes bench
 STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 FUZZTIME    ?= 10m
 
@@ -44,6 +44,7 @@ conformance:
 
 interop:
 	go test -C interop ./...
+	go test -C interop/recipes ./...
 
 bench:
 	go run -C bench . $(ARGS)
