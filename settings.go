@@ -115,13 +115,14 @@ func (t *Transport) protocols() (p http.Protocols) {
 	case t.TLSNextProto != nil:
 		p.SetHTTP2(t.TLSNextProto["h2"] != nil)
 	default:
-		p.SetHTTP2(t.ForceAttemptHTTP2 || !t.isCustomised())
+		p.SetHTTP2(t.attemptsHTTP2())
 	}
 	return p
 }
 
-func (t *Transport) isCustomised() bool {
-	return t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
+func (t *Transport) attemptsHTTP2() bool {
+	customised := t.TLSClientConfig != nil || t.DialContext != nil || t.DialTLSContext != nil
+	return t.ForceAttemptHTTP2 || !customised
 }
 
 // godebug returns a GODEBUG setting. The environment overrides what the

@@ -3,6 +3,7 @@ package sluice
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"net"
 	"net/http"
 	"reflect"
@@ -43,7 +44,7 @@ func (t *Transport) newFront() *front {
 	copyFields(standard, t)
 	// The next three make net/http, where it acts by itself, do as t would.
 	standard.DialContext = t.dialForStandard()
-	standard.ForceAttemptHTTP2 = t.ForceAttemptHTTP2 || !t.isCustomised()
+	standard.ForceAttemptHTTP2 = t.attemptsHTTP2()
 	standard.IdleConnTimeout = cmp.Or(t.IdleConnTimeout, defaultIdleTimeout)
 	if t.check() != nil {
 		standard.DialTLSContext = nil // so that every dial reports the mistake
@@ -100,11 +101,16 @@ func (t *Transport) effective() *Transport {
 	if f == nil {
 		return merged
 	}
+	merged.ForceAttemptHTTP2 = t.attemptsHTTP2() // as standard began
 	initial := reflect.ValueOf(f.initial).Elem()
 	for field, now := range reflect.ValueOf(sharingFieldsOf(f.standard)).Elem().Fields() {
 		if field.IsExported() && !stdlib.Same(now, initial.FieldByIndex(field.Index)) {
 			reflect.ValueOf(merged).Elem().FieldByIndex(field.Index).Set(now)
 		}
+	}
+	// standard has a DialContext even if t has none, so only ForceAttemptHTTP2 keeps HTTP/2 on.
+	if !merged.ForceAttemptHTTP2 && merged.TLSNextProto == nil {
+		merged.TLSNextProto = map[string]func(string, *tls.Conn) http.RoundTripper{}
 	}
 	return merged
 }

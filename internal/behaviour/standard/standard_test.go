@@ -8,8 +8,10 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -189,4 +191,32 @@ func TestServerThatSpeaksHTTP2UnaskedIsNamed(t *testing.T) {
 	const settings = "\x00\x00\x06\x04\x00\x00\x00\x00\x00" + "\x00\x03\x00\x00\x00\x64"
 	err := RoundTripError(t, NewTransport(t, H1), NewRequest(t, "GET", StartTextServer(t, settings), nil))
 	AssertErrorText(t, err, "the server spoke HTTP/2")
+}
+
+// The standard transport always has a DialContext, so this field alone decides, as in net/http.
+func TestForceAttemptHTTP2TakesEffect(t *testing.T) {
+	for name, tc := range map[string]struct {
+		transport *sluice.Transport
+		tlsConfig *tls.Config
+		force     bool
+	}{
+		"turned off":                       {sluice.New(), nil, false},
+		"on, beside a new TLSClientConfig": {new(sluice.Transport), new(tls.Config), true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			offered := make(chan []string, 1)
+			s := StartServer(t, H2, ReplyOK, func(s *httptest.Server) {
+				s.TLS.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+					offered <- hello.SupportedProtos
+					return nil, errors.New("the hello is enough")
+				}
+			})
+			defer tc.transport.Close()
+			standard := tc.transport.Standard()
+			standard.TLSClientConfig = tc.tlsConfig
+			standard.ForceAttemptHTTP2 = tc.force
+			RoundTripError(t, standard, NewRequest(t, "GET", s.URL, nil))
+			AssertEqual(t, "h2 is offered", slices.Contains(Await(t, offered), "h2"), tc.force)
+		})
+	}
 }
