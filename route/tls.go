@@ -3,7 +3,10 @@ package route
 import (
 	"context"
 	"crypto/tls"
+	"errors"
+	"net"
 	"net/http/httptrace"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -62,6 +65,33 @@ func adoptTLS(ctx context.Context, link *Link) error {
 	if conn, ok := link.Public().(secureConn); ok {
 		return finishHandshake(ctx, link, conn)
 	}
+	return refuseHiddenHTTP2(ctx, link.Public())
+}
+
+type handshaker interface{ HandshakeContext(context.Context) error }
+
+var errHiddenHTTP2 = errors.New("sluice: the server spoke HTTP/2; a connection from DialTLSContext needs the method " +
+	"ConnectionState() tls.ConnectionState to use it")
+
+// refuseHiddenHTTP2 fails a connection that has negotiated HTTP/2 but says so
+// in a type of its own, as forks of crypto/tls do. It would be sent HTTP/1,
+// and many servers would hang up with no hint of the cause.
+func refuseHiddenHTTP2(ctx context.Context, conn net.Conn) error {
+	fork, ok := conn.(handshaker)
+	method := reflect.ValueOf(conn).MethodByName("ConnectionState")
+	if !ok || !method.IsValid() {
+		return nil
+	}
+	signature := method.Type()
+	if signature.NumIn() != 0 || signature.NumOut() != 1 || signature.Out(0).Kind() != reflect.Struct {
+		return nil
+	}
+	if err := fork.HandshakeContext(ctx); err != nil {
+		return err
+	}
+	if method.Call(nil)[0].FieldByName("NegotiatedProtocol").String() == alpnHTTP2 {
+		return errHiddenHTTP2
+	}
 	return nil
 }
 
@@ -70,7 +100,7 @@ func finishHandshake(ctx context.Context, link *Link, conn secureConn) (err erro
 	if trace != nil && trace.TLSHandshakeStart != nil {
 		trace.TLSHandshakeStart()
 	}
-	if h, ok := conn.(interface{ HandshakeContext(context.Context) error }); ok {
+	if h, ok := conn.(handshaker); ok {
 		err = h.HandshakeContext(ctx)
 	}
 	var state tls.ConnectionState

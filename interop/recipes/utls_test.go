@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"testing"
 
+	"github.com/sluice/sluice"
 	. "github.com/sluice/sluice/internal/testkit"
 )
 
@@ -59,20 +60,31 @@ func TestUTLSVerifiesTheServer(t *testing.T) {
 	AssertErrorText(t, RoundTripError(t, tr, NewRequest(t, "GET", StartServer(t, H2, ReplyOK).URL, nil)), "unknown authority")
 }
 
+func newUTLSWithoutAdapter(t *testing.T) *sluice.Transport {
+	tr := newUTLS(CA.Roots)
+	t.Cleanup(func() { tr.Close() })
+	adapted := tr.DialTLSContext
+	tr.DialTLSContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := adapted(ctx, network, addr)
+		if err != nil {
+			return nil, err
+		}
+		return conn.(utlsConn).UConn, nil
+	}
+	return tr
+}
+
 func TestUTLSWithoutTheAdapterNamesTheCause(t *testing.T) {
 	for name, start := range http2Servers {
 		t.Run(name, func(t *testing.T) {
-			tr := newUTLS(CA.Roots)
-			defer tr.Close()
-			adapted := tr.DialTLSContext
-			tr.DialTLSContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
-				conn, err := adapted(ctx, network, addr)
-				if err != nil {
-					return nil, err
-				}
-				return conn.(utlsConn).UConn, nil
-			}
-			AssertErrorText(t, RoundTripError(t, tr, NewRequest(t, "GET", start(t), nil)), "the server spoke HTTP/2")
+			err := RoundTripError(t, newUTLSWithoutAdapter(t), NewRequest(t, "GET", start(t), nil))
+			AssertErrorText(t, err, "the server spoke HTTP/2")
 		})
 	}
+}
+
+func TestUTLSNeedsNoAdapterForHTTP1(t *testing.T) {
+	tr := newUTLSWithoutAdapter(t)
+	AssertEqual(t, "protocol", Get(t, &http.Client{Transport: tr}, StartServer(t, HTTPS1, ReplyProto).URL), "HTTP/1.1")
+	assertCarried(t, tr, 1)
 }
