@@ -22,9 +22,10 @@ race:
 portable:
 	go test -tags sluice_portable ./...
 
-# The behaviour tests again, through Transport.Standard.
+# The behaviour tests again, through Transport.Standard. The test cache cannot
+# tell these runs from the direct ones.
 standard:
-	SLUICE_TEST_VIA=standard go test . ./internal/behaviour/...
+	SLUICE_TEST_VIA=standard go test -count=1 . ./internal/behaviour/...
 
 lint:
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt: $$unformatted"; exit 1; }

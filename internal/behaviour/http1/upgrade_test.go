@@ -100,6 +100,7 @@ func TestReadThatCloseInterruptsIgnoresTheServersFarewell(t *testing.T) {
 	EachModeInBubble(t, func(t *testing.T, m Mode) {
 		f := NewMemFixture(t, m, switchToEcho)
 		WrapConns(f.Transport, func(c net.Conn) net.Conn { return slowToClose{c} })
+		f.Client.Transport = f.Transport // Standard would leave an upgrade over https to net/http
 		conn := upgradeToEcho(t.Context(), t, f)
 		time.AfterFunc(time.Second, func() { conn.Close() })
 		_, err := conn.Read(make([]byte, 1))
