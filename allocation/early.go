@@ -154,8 +154,10 @@ func (u *upload) loss() error {
 func (a *StreamAllocation) stopUpload() error {
 	u := a.upload
 	stage, demand := u.status()
-	if stage == finishing {
+	if stage == finishing && demand == wanted {
 		u.waitWhileMoving(grace)
+	} else if stage == finishing {
+		closedWithin(u.over, grace) // which may save the connection
 	}
 	if !isClosed(u.over) && a.fail(errUploadCut, requestFailed) && demand == wanted && u.hasBytesLeft() {
 		return errUploadCut

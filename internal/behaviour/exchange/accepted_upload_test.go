@@ -183,3 +183,11 @@ func TestClosingAnUnreadResponseSparesALastWriteThatMoves(t *testing.T) {
 		AssertEqual(t, "upload", DigestOf(string(p.Accept().Request.Body)), DigestOf(payload))
 	})
 }
+
+func TestClosingAnUnreadRefusalStopsALastWriteThatMoves(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := StartPeer(t, H2Bubble, PeerScript{TakeHead, SendHead(":status", "403"), TakeBodySlowly(32<<10, 10*time.Millisecond), HandOver})
+		p.RoundTrip(p.Request(http.MethodPost, "/", strings.NewReader(Noise(1<<20)))).Response.Body.Close()
+		AssertEqual(t, "the upload is complete", p.Accept().Request.Complete, false)
+	})
+}
