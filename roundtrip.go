@@ -39,7 +39,8 @@ func (t *Transport) roundTripInDetail(req *http.Request) (*http.Response, error)
 		return resp, d.describe(end.err)
 	}
 	// An upgraded connection is the caller's own, and a registered protocol's body is not ours.
-	if _, upgraded := resp.Body.(io.Writer); end.call != nil && !upgraded && resp.Body != http.NoBody {
+	_, upgraded := resp.Body.(io.Writer)
+	if end.call != nil && !upgraded && resp.Body != http.NoBody {
 		d.place.Phase = PhaseBody
 		resp.Body = &describedBody{resp.Body, d}
 	}

@@ -1,6 +1,7 @@
 package allocation
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"net/http"
@@ -238,8 +239,8 @@ type floodMeter struct {
 }
 
 func (m *floodMeter) overflows() bool {
-	if now := time.Now(); now.Sub(m.since) >= patience {
-		*m = floodMeter{since: now}
+	if time.Since(m.since) >= patience {
+		*m = floodMeter{since: time.Now()}
 	}
 	m.count++
 	return m.count > codec.MaxInformational
@@ -251,7 +252,8 @@ func (a *StreamAllocation) failedToOpen(err error, report Report) Report {
 	var result pool.Result
 	refusal, refused := errors.AsType[codec.Refusal](err)
 	_, invalid := errors.AsType[codec.RequestError](err)
-	switch cause := a.call.abortIfCancelled(); {
+	cause := a.call.abortIfCancelled()
+	switch {
 	case cause != nil:
 		report.Err = cause
 		report.Final = true
@@ -272,22 +274,16 @@ func (a *StreamAllocation) failedToOpen(err error, report Report) Report {
 func (a *StreamAllocation) failedInFlight(err error, report Report) Report {
 	// A cancel that nobody has seen yet may be why the read failed.
 	cause := a.call.abortIfCancelled()
-	report.Final = !a.fail(err, connectionFailed) || cause != nil
-	report.Err = a.failure()
-	if cause != nil {
-		report.Err = cause
-	}
-	// Whoever failed the allocation may not have got this far, and Progress is exact only afterwards.
+	live := a.fail(err, connectionFailed)
+	report.Final = !live || cause != nil
+	report.Err = cmp.Or(cause, a.failure())
+	// Progress is exact only after Abort, which another goroutine's fail may not have reached yet.
 	a.stream.Abort(report.Err)
 	report.Progress = a.stream.Progress()
-	uploaded := written
-	if a.upload != nil {
-		uploaded, _ = a.upload.status()
-	}
-	if uploaded == written && report.Progress != codec.Unsent {
+	if report.Progress != codec.Unsent && (a.upload == nil || a.upload.is(written)) {
 		a.reached = codec.PhaseWait
 	}
-	report.BodyFailed = uploaded == bodyFailed
+	report.BodyFailed = a.upload != nil && a.upload.is(bodyFailed)
 	return report
 }
 

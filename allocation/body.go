@@ -26,13 +26,11 @@ type Response struct {
 // transport has asked for content codings and so must undo them.
 func (a *StreamAllocation) Deliver(resp *Response, decode bool) (*http.Response, error) {
 	c := a.call
+	u := a.upload
 	upgrading := switchesProtocols(&resp.Response)
-	if upgrading && a.upload != nil {
-		// The connection cannot change hands while the upload is writing to it.
-		a.upload.waitWhileMoving(patience)
-		if !isClosed(a.upload.over) {
-			a.fail(errUploadUnwanted, requestFailed)
-		}
+	// The connection cannot change hands while the upload is writing to it.
+	if upgrading && u != nil && !u.waitWhileMoving(patience) {
+		a.fail(errUploadUnwanted, requestFailed)
 	}
 	if err := a.markDelivered(); err != nil {
 		return nil, err
@@ -40,7 +38,7 @@ func (a *StreamAllocation) Deliver(resp *Response, decode bool) (*http.Response,
 	c.payload.markRead()
 	if c.source != nil {
 		c.source.stopKeeping()
-		if a.upload == nil || isClosed(a.upload.over) {
+		if u == nil || isClosed(u.over) {
 			c.source.abandon(c.readPatience(delivered))
 		}
 	}
@@ -52,7 +50,7 @@ func (a *StreamAllocation) Deliver(resp *Response, decode bool) (*http.Response,
 	case a.stream.Empty():
 		resp.Body = http.NoBody
 		a.endResponse()
-		if u := a.upload; u != nil && (!isClosed(u.over) || u.loss() != nil) {
+		if u != nil && (!isClosed(u.over) || u.loss() != nil) {
 			resp.Body = emptyBody{u}
 		}
 	default:
@@ -117,7 +115,8 @@ func (b *body) beginRead() (*StreamAllocation, error) {
 	if cause := a.call.cancellation(); cause != nil {
 		a.call.abort(cause, callerGaveUp)
 	}
-	if timeout := a.call.engine.config.BodyIdleTimeout; b.idle != nil {
+	timeout := a.call.engine.config.BodyIdleTimeout
+	if b.idle != nil {
 		b.idle.Reset(timeout)
 	} else if timeout > 0 {
 		b.idle = time.AfterFunc(timeout, a.failAsIdle)
@@ -138,6 +137,7 @@ func (b *body) endRead(a *StreamAllocation, err error) error {
 		b.copyTrailer(a)
 		a.endResponse()
 	} else if !a.fail(err, connectionFailed) {
+		// It had failed already, and that is why the read did.
 		b.err = a.call.settleTimeout(a.failure())
 		if b.err == io.EOF {
 			b.err = io.ErrUnexpectedEOF // a context's cause may be anything
@@ -154,7 +154,8 @@ func (b *body) setEnded(err error) {
 }
 
 func (b *body) copyTrailer(a *StreamAllocation) {
-	if trailer := a.stream.Trailer(); b.resp.Trailer != nil {
+	trailer := a.stream.Trailer()
+	if b.resp.Trailer != nil {
 		maps.Copy(b.resp.Trailer, trailer)
 	} else if len(trailer) > 0 {
 		b.resp.Trailer = trailer
@@ -208,7 +209,7 @@ func (b *body) WriteTo(w io.Writer) (total int64, err error) {
 }
 
 // Close returns an error only if it cuts short an upload that the server has accepted.
-func (b *body) Close() (err error) {
+func (b *body) Close() error {
 	a := b.allocation.Swap(nil)
 	if a == nil {
 		return nil
@@ -218,24 +219,18 @@ func (b *body) Close() (err error) {
 		return nil
 	}
 	defer b.mu.Unlock()
-	switch b.err {
-	case io.EOF:
-	case nil:
-		b.setEnded(codec.ErrBodyClosed)
-		if rest := a.stream.Skip(); rest != codec.RestNone {
-			if a.upload != nil {
-				err = a.stopUpload()
-			}
+	if b.err == nil {
+		rest := a.stream.Skip()
+		if rest != codec.RestNone {
+			b.setEnded(codec.ErrBodyClosed)
+			err := a.stopUpload()
 			a.abandon(rest)
 			return err
 		}
-		b.copyTrailer(a)
-		a.endResponse()
-	default:
+		b.endRead(a, io.EOF)
+	}
+	if b.err != io.EOF {
 		return nil
 	}
-	if a.upload != nil {
-		return a.endUpload()
-	}
-	return nil
+	return a.endUpload()
 }

@@ -129,12 +129,14 @@ func (c *Call) Leave() {
 		return
 	}
 	defer c.end()
-	if a := c.current; a != nil && !a.fail(errPanicked, requestFailed) {
-		a.returnUnused(pool.Result{})
+	if a := c.current; a != nil {
+		a.fail(errPanicked, requestFailed) // if it has opened a stream
+		a.returnUnused(pool.Result{})      // and if not
 	}
 }
 
-// end takes the call off the books. Only its first use has effect.
+// end stops the call's watcher, closes its body and takes it out of the registry.
+// Only its first use has effect.
 func (c *Call) end() {
 	from := c.advance(ended)
 	if from == ended {

@@ -166,10 +166,10 @@ func (c *Call) settleTimeout(err error) error {
 	if c.cancel == nil || err != context.DeadlineExceeded {
 		return err
 	}
-	// The deadline may instead be the caller's own, and then the wait is wasted.
-	// So the long wait is skipped if that was so the last time.
+	// If the deadline is the caller's own, the timer is not about to fire and the
+	// wait is wasted. So the long wait is skipped if it was wasted the last time.
 	fired := !c.engine.ownDeadlines.Load() && closedWithin(c.cancel, grace)
-	// A process that was paused wakes up with the first wait gone.
+	// The short one also covers a pause of the process that used up the long one.
 	fired = fired || closedWithin(c.cancel, grace/16)
 	c.engine.ownDeadlines.Store(!fired)
 	return err

@@ -32,7 +32,8 @@ func decodeIfEncoded(resp *http.Response, raw *body, decoders []Decoder) {
 	// Further fields come from careless proxies and frameworks. One that names
 	// no coding, such as "identity" or "UTF-8", is ignored as net/http does.
 	for _, coding := range codings[1:] {
-		switch other := findDecoder(decoders, coding); {
+		other := findDecoder(decoders, coding)
+		switch {
 		case other == decoder && strings.EqualFold(decoder.Encoding, Gzip.Encoding):
 			decoded.decoder = &gzipOnceOrTwice
 		case other != nil && other != decoder:
@@ -140,12 +141,8 @@ func (d *decodedBody) Close() error {
 	if d.mu.TryLock() {
 		defer d.mu.Unlock()
 		d.end(codec.ErrBodyClosed)
-		return err
+	} else {
+		go d.Read(nil) // which waits for the read in progress, and then finds raw closed
 	}
-	go func() { // once the read in progress has returned
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.end(codec.ErrBodyClosed)
-	}()
 	return err
 }

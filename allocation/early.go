@@ -39,7 +39,7 @@ func (u *upload) heed(resp *http.Response) {
 	case multiplexed || closing:
 		u.demand = unwanted
 	}
-	// A body that waits for 100 Continue is not started on a connection that is about to close.
+	// A body that waits for 100 Continue is not started if it is unwanted, or its connection is about to close.
 	if u.stage == awaitingConsent && (u.demand == unwanted || closing && !multiplexed) {
 		u.advanceLocked(withheld)
 	}
@@ -53,8 +53,8 @@ func (a *StreamAllocation) endResponse() {
 		a.release()
 		return
 	}
-	// Usually the last byte has gone, and the upload's goroutine is just behind.
 	stage, demand := u.status()
+	// Wait for an upload that is all but over, or that the connection needs.
 	if stage != sending || demand == owed {
 		closedWithin(u.done, grace)
 	}
@@ -78,7 +78,7 @@ func (a *StreamAllocation) releaseAfterUpload() {
 	// An upload that is blocked in the body's Read would not notice the server closing.
 	a.stream.AwaitClose()
 	// A server that has closed its half of a plain connection may still be reading.
-	if stage, _ := u.status(); stage == finishing || !a.info.Multiplexed {
+	if u.is(finishing) || !a.info.Multiplexed {
 		u.waitWhileMoving(patience)
 	}
 	if isClosed(u.over) {
@@ -88,10 +88,10 @@ func (a *StreamAllocation) releaseAfterUpload() {
 	}
 }
 
-// waitWhileMoving waits until the upload is over or has stood still for limit.
-func (u *upload) waitWhileMoving(limit time.Duration) {
+// waitWhileMoving waits until the upload has stood still for limit or is over, and reports whether it is.
+func (u *upload) waitWhileMoving(limit time.Duration) (over bool) {
 	if isClosed(u.over) {
-		return
+		return true
 	}
 	stalled := make(chan struct{})
 	timer := stallTimer{limit: limit, gauge: u.progress, onStall: func() { close(stalled) }}
@@ -101,16 +101,14 @@ func (u *upload) waitWhileMoving(limit time.Duration) {
 	case <-u.over:
 	case <-stalled:
 	}
+	return isClosed(u.over)
 }
 
 // hasBytesLeft reports whether the body has a known length that is not all sent.
 func (u *upload) hasBytesLeft() bool { return u.sent.Load() < u.length }
 
 // hasEndInSight reports whether it is known how much of the body is left to send.
-func (u *upload) hasEndInSight() bool {
-	stage, _ := u.status()
-	return stage == finishing || u.hasBytesLeft()
-}
+func (u *upload) hasEndInSight() bool { return u.is(finishing) || u.hasBytesLeft() }
 
 // endUpload is for a whole response that its caller closes. After that the
 // caller may reuse the request body, so the upload must end now. One with an
@@ -118,8 +116,8 @@ func (u *upload) hasEndInSight() bool {
 // request whose body it will not get.
 func (a *StreamAllocation) endUpload() error {
 	u := a.upload
-	if _, demand := u.status(); demand != wanted {
-		return nil // endResponse has ended it
+	if u == nil || !u.isAccepted() {
+		return nil // endResponse has dealt with it
 	}
 	if !u.hasEndInSight() {
 		closedWithin(u.over, grace) // which may bring it into sight
@@ -127,13 +125,10 @@ func (a *StreamAllocation) endUpload() error {
 	if u.hasEndInSight() {
 		u.waitWhileMoving(patience)
 	}
-	switch {
-	case isClosed(u.over):
+	callerHoldsBack := u.hasBytesLeft() && u.source != nil && u.source.is(reading)
+	if isClosed(u.over) || callerHoldsBack {
 		u.leaveRunning()
-	case u.hasBytesLeft() && u.source != nil && u.source.is(reading):
-		// The caller itself is holding the rest back, and may yet send it.
-		u.leaveRunning()
-	default:
+	} else {
 		a.fail(errUploadCut, requestFailed)
 	}
 	return u.loss()
@@ -153,13 +148,16 @@ func (u *upload) loss() error {
 // for a body of unknown length: this is the usual way to end a two-way stream.
 func (a *StreamAllocation) stopUpload() error {
 	u := a.upload
-	stage, demand := u.status()
-	if stage == finishing && demand == wanted {
+	switch {
+	case u == nil:
+		return nil
+	case u.is(finishing) && u.isAccepted():
 		u.waitWhileMoving(grace)
-	} else if stage == finishing {
+	case u.is(finishing):
 		closedWithin(u.over, grace) // which may save the connection
 	}
-	if !isClosed(u.over) && a.fail(errUploadCut, requestFailed) && demand == wanted && u.hasBytesLeft() {
+	cut := !isClosed(u.over) && a.fail(errUploadCut, requestFailed)
+	if cut && u.isAccepted() && u.hasBytesLeft() {
 		return errUploadCut
 	}
 	return nil
@@ -193,8 +191,10 @@ func (u *upload) leaveRunning() {
 		c.advance(detached)
 		return
 	}
-	// With a Timeout, http.Client cancels the context after Close. Only the deadline is meant.
-	if deadline, ok := c.ctx.Deadline(); ok && c.cancel != nil && c.advance(detached) == delivered {
+	// With a Timeout, http.Client cancels the context after every Close. That
+	// cancel must not end the upload, but the deadline still must.
+	deadline, hasDeadline := c.ctx.Deadline()
+	if hasDeadline && c.cancel != nil && c.advance(detached) == delivered {
 		go func() {
 			if !closedWithin(u.over, time.Until(deadline)) {
 				u.a.fail(codec.ErrCanceled, callerGaveUp)

@@ -38,7 +38,7 @@ var leakGuards = sync.Pool{New: func() any {
 // crash the program by touching the bubble's timers from outside.
 func newLeakGuard(a *StreamAllocation) *leakGuard {
 	// Only a bubble's clock has no monotonic reading.
-	if began := a.call.began; began == began.Round(0) {
+	if a.call.began == a.call.began.Round(0) {
 		return nil
 	}
 	req := a.call.req
@@ -74,7 +74,7 @@ func (r *leakRecord) collected() {
 	}
 }
 
-// reclaim has nothing to say of a body whose request was cancelled or closed under a read.
+// reclaim ends a leaked response and warns of it, unless its allocation has failed already.
 func (r *leakRecord) reclaim() {
 	a := r.a
 	if !a.claim(answered, errLeaked) {
@@ -91,7 +91,8 @@ func (r *leakRecord) reclaim() {
 
 func formatStack(stack []uintptr) string {
 	var out strings.Builder
-	for frames, more := runtime.CallersFrames(stack), true; more; {
+	frames := runtime.CallersFrames(stack)
+	for more := true; more; {
 		var f runtime.Frame
 		f, more = frames.Next()
 		fmt.Fprintf(&out, "%s\n\t%s:%d\n", f.Function, f.File, f.Line)

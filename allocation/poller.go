@@ -31,7 +31,8 @@ type poller struct {
 
 // countCall notes a new call, and reports whether the shard is busy.
 func (p *poller) countCall(now time.Time) (busy bool) {
-	if elapsed := now.Sub(p.intervalStart); elapsed >= pollInterval {
+	elapsed := now.Sub(p.intervalStart)
+	if elapsed >= pollInterval {
 		p.begunBefore = p.begun
 		if elapsed >= 2*pollInterval {
 			p.begunBefore = 0
@@ -43,8 +44,8 @@ func (p *poller) countCall(now time.Time) (busy bool) {
 	return p.begunBefore >= busyCalls
 }
 
-// startPolling reports whether the poller took c, which it will hand to a
-// watcher well within limit. The shard's lock is held.
+// startPolling reports whether the poller took c. If so, it hands c to a watcher
+// two intervals before limit at the latest. The shard's lock is held.
 func (s *shard) startPolling(c *Call, limit time.Duration) bool {
 	c.listing.pollsLeft = int(min(maxPolls, limit/pollInterval-2))
 	if c.listing.pollsLeft <= 0 {

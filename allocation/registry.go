@@ -74,7 +74,8 @@ func (r *registry) add(c *Call, pollFor time.Duration, now time.Time) (_ admissi
 	}
 	c.listing.shard = s
 	s.calls.PushBack(&c.listing.inShard, c)
-	if !s.poller.countCall(now) {
+	busy := s.poller.countCall(now)
+	if !busy {
 		return admission{}, true
 	}
 	return admission{polled: s.startPolling(c, pollFor), crowded: s.calls.Len() >= crowdSize}, true

@@ -43,9 +43,9 @@ func (f fault) evidence(progress codec.Progress) pool.Evidence {
 	return pool.NoEvidence
 }
 
-// claim is the one transition out of an allocation whose stream is open. It
-// applies up to the given phase, and reports whether the caller made it, and
-// so must give the grant back. cause is nil for a clean end.
+// claim marks an allocation released, if its stream is open and it is not past
+// the given phase. Of all who try, one is told true, and that one must give the
+// grant back. cause is nil for a clean end.
 func (a *StreamAllocation) claim(upTo phase, cause error) bool {
 	a.call.mu.Lock()
 	defer a.call.mu.Unlock()
@@ -113,9 +113,9 @@ func (a *StreamAllocation) giveBack(result pool.Result) codec.CloseReason {
 
 // returnUnused gives back the grant, if any, of an allocation that has opened no stream.
 func (a *StreamAllocation) returnUnused(result pool.Result) {
-	if grant := a.grant; grant.Conn != nil && a.stream == nil {
+	if a.grant.Conn != nil && a.stream == nil {
+		a.call.engine.Pool.Release(a.grant, result)
 		a.grant.Conn = nil
-		a.call.engine.Pool.Release(grant, result)
 	}
 }
 
@@ -130,7 +130,8 @@ func (a *StreamAllocation) release() {
 	}
 	closedFor := a.giveBack(pool.Result{Outcome: outcome, Evidence: a.evidence})
 
-	if trace := a.call.trace; trace != nil && trace.PutIdleConn != nil && !a.info.Multiplexed && outcome.Retire == "" {
+	trace := a.call.trace
+	if trace != nil && trace.PutIdleConn != nil && !a.info.Multiplexed && outcome.Retire == "" {
 		var err error
 		if closedFor != "" {
 			err = fmt.Errorf("sluice: connection not kept: %s", closedFor)

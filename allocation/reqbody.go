@@ -28,17 +28,18 @@ func (c *Call) takeBody(body io.ReadCloser, head *codec.Request) error {
 	if !inMemory {
 		c.payload = payload{}
 		c.setSource(body)
-	} else if size := int64(len(c.payload.bytes)); size != head.Length {
+		return nil
+	}
+	if size := int64(len(c.payload.bytes)); size != head.Length {
 		return codec.BodyLengthError(head.Length, size)
 	}
 	return nil
 }
 
 func (c *Call) setSource(body io.ReadCloser) {
+	c.source = &source{body: body, closed: make(chan struct{}), keepLimit: maxKept}
 	if c.req.GetBody != nil {
-		c.source = newSource(body, peekSize)
-	} else {
-		c.source = newSource(body, maxKept)
+		c.source.keepLimit = peekSize
 	}
 }
 
@@ -63,8 +64,12 @@ func (c *Call) Rewind() error {
 		return nil
 	}
 	c.source.abandon(c.readPatience(attempting))
-	if u := c.current.upload; u != nil && !c.await(u.done) || !c.await(c.source.closed) {
-		return c.abortIfCancelled()
+	if u := c.current.upload; u != nil {
+		c.await(u.done)
+	}
+	c.await(c.source.closed)
+	if cause := c.abortIfCancelled(); cause != nil {
+		return cause
 	}
 	body, err := c.req.GetBody()
 	if err == nil {
@@ -73,13 +78,11 @@ func (c *Call) Rewind() error {
 	return err
 }
 
-// await reports whether event came before the call was aborted.
-func (c *Call) await(event <-chan struct{}) bool {
+// await waits for event, or until the call is aborted.
+func (c *Call) await(event <-chan struct{}) {
 	select {
 	case <-event:
-		return true
 	case <-c.whenAborted():
-		return false
 	}
 }
 
@@ -88,7 +91,8 @@ func (c *Call) await(event <-chan struct{}) bool {
 // HTTP/1, where bodies other than pipes may therefore not expect it.
 func (c *Call) readPatience(state callState) time.Duration {
 	_, isPipe := c.source.body.(*io.PipeReader)
-	switch a := c.current; {
+	a := c.current
+	switch {
 	case isPipe || a == nil || a.info == nil || a.info.Multiplexed:
 		return 0
 	case state == attempting:

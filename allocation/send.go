@@ -47,8 +47,9 @@ func (u *upload) isProbablyInMemory() bool {
 		u.consent == nil && !u.a.info.Multiplexed
 }
 
-// mayWrite looks for a cancel itself, since a watcher may be late: a producer
-// that stops at the cancel ends its body cleanly, and that must not look complete.
+// mayWrite reports whether the upload can go on. It checks for a cancel itself,
+// since the watcher may be late. Otherwise a producer that stops at the cancel
+// and closes its pipe would have its partial body sent as if it were whole.
 func (u *upload) mayWrite() bool {
 	if u.writeErr == nil {
 		u.writeErr = u.a.call.abortIfCancelled()
@@ -98,7 +99,8 @@ func (u *upload) finish(p []byte) error {
 	case u.a.info.Multiplexed:
 		defer u.source.close()
 		return u.writeLast(p)
-	case len(u.trailer) == 0: // or Close might be about to set them
+	case len(u.trailer) == 0:
+		// A slow Close need not delay the piece, unless it may be setting trailers.
 		u.heldLast.start(grace, func() { u.writeLast(p) })
 		defer u.heldLast.takeBack()
 	}
@@ -221,20 +223,14 @@ func (u *upload) checkEnd(last []byte) (unsent []byte, surplus int, err error) {
 // A heldWrite waits for the body's Read or Close, and goes ahead if that is slow.
 type heldWrite struct {
 	timer   *time.Timer
-	write   func()
 	pending sync.WaitGroup
 }
 
 func (h *heldWrite) start(wait time.Duration, write func()) {
-	h.write = write
 	h.pending.Add(1)
-	if h.timer != nil {
-		h.timer.Reset(wait)
-		return
-	}
 	h.timer = time.AfterFunc(wait, func() {
 		defer h.pending.Done()
-		h.write()
+		write()
 	})
 }
 

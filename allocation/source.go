@@ -11,8 +11,12 @@ import (
 	"github.com/sluice/sluice/codec/buffer"
 )
 
-// maxKept is the most of a body with no GetBody that is kept for another attempt.
-const maxKept = 64 << 10
+const (
+	// maxKept is the most of a body with no GetBody that is kept for another attempt.
+	maxKept = 64 << 10
+	// peekSize is how much of any source is kept, so that dropEmptyBody's peek loses nothing.
+	peekSize = 1
+)
 
 var errUploadStopped = errors.New("sluice: the upload was stopped")
 
@@ -24,16 +28,17 @@ const (
 	reading             // a Read is in progress, and may never return
 	lent                // the kernel is sending it
 	resting             // between Reads
-	closing             // somebody has taken it on to call Close
+	closing             // Close has been called, or is about to be
 )
 
 // A source is a request body that has to be read. It outlives attempts: it
 // keeps the first bytes, so that a later upload can start again from the top.
 // It has one Read in progress at most, and is closed exactly once.
 type source struct {
-	body     io.ReadCloser
-	closed   chan struct{} // closed once Close has returned
-	closeErr error         // set before that
+	body      io.ReadCloser
+	closeOnce sync.Once
+	closed    chan struct{} // closed once Close has returned
+	closeErr  error         // set before that
 
 	mu        sync.Mutex
 	state     sourceState
@@ -42,13 +47,6 @@ type source struct {
 	err       error          // what followed them
 	kept      *buffer.Buffer // all of them, or nil
 	keepLimit int64
-}
-
-// peekSize is how much of any source is kept, so that a peek loses nothing.
-const peekSize = 1
-
-func newSource(body io.ReadCloser, keepLimit int64) *source {
-	return &source{body: body, closed: make(chan struct{}), keepLimit: keepLimit}
 }
 
 // readAt reads the bytes at offset for an upload, until stop is closed.
@@ -93,14 +91,21 @@ func (s *source) readBodyLocked(p []byte, stop <-chan struct{}) (int, error) {
 	}
 	s.taken += int64(n)
 	s.err = err
-	s.endReadLocked()
+	if s.state == reading {
+		s.state = resting
+	}
+	if s.readEnded != nil {
+		close(s.readEnded)
+		s.readEnded = nil
+	}
 	return n, err
 }
 
 func (s *source) isWholeLocked() bool { return s.taken == 0 || s.kept != nil }
 
 func (s *source) keepLocked(p []byte) {
-	switch old := s.kept; {
+	old := s.kept
+	switch {
 	case len(p) == 0:
 		return
 	case old == nil:
@@ -123,16 +128,6 @@ func (s *source) whenReadEndsLocked() <-chan struct{} {
 		s.readEnded = make(chan struct{})
 	}
 	return s.readEnded
-}
-
-func (s *source) endReadLocked() {
-	if s.state == reading {
-		s.state = resting
-	}
-	if s.readEnded != nil {
-		close(s.readEnded)
-		s.readEnded = nil
-	}
 }
 
 // lendFile returns the body if it is an untouched file with exactly length
@@ -188,30 +183,15 @@ func (s *source) stopKeeping() {
 	s.keepLimit = peekSize
 }
 
-// beginClose reports whether the caller must close the body. If a Read is in
-// progress, readEnded is not nil.
-func (s *source) beginClose() (mine bool, readEnded <-chan struct{}) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.state == reading {
-		readEnded = s.whenReadEndsLocked()
-	}
-	mine = s.state != closing
-	s.state = closing
-	return mine, readEnded
-}
-
-func (s *source) finishClose() {
-	defer close(s.closed)
-	s.closeErr = s.body.Close()
-}
-
 // close closes the body, or waits for whoever is closing it.
 func (s *source) close() error {
-	if mine, _ := s.beginClose(); mine {
-		s.finishClose()
-	}
-	<-s.closed
+	s.mu.Lock()
+	s.state = closing
+	s.mu.Unlock()
+	s.closeOnce.Do(func() {
+		defer close(s.closed)
+		s.closeErr = s.body.Close()
+	})
 	return s.closeErr
 }
 
@@ -219,16 +199,16 @@ func (s *source) close() error {
 // progress gets readPatience to return; after that, only Close can end it.
 func (s *source) abandon(readPatience time.Duration) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.forgetLocked()
-	s.mu.Unlock()
-	mine, readEnded := s.beginClose()
-	if !mine {
-		return
-	}
-	go func() {
-		if readEnded != nil && readPatience > 0 {
+	if s.state == reading && readPatience > 0 {
+		readEnded := s.whenReadEndsLocked()
+		go func() {
 			closedWithin(readEnded, readPatience)
-		}
-		s.finishClose()
-	}()
+			s.close()
+		}()
+	} else if s.state != closing {
+		go s.close()
+	}
+	s.state = closing
 }

@@ -93,6 +93,17 @@ func (u *upload) status() (stage, demand) {
 	return u.stage, u.demand
 }
 
+func (u *upload) is(at stage) bool {
+	stage, _ := u.status()
+	return stage == at
+}
+
+// isAccepted reports whether the server has answered with success.
+func (u *upload) isAccepted() bool {
+	_, demand := u.status()
+	return demand == wanted
+}
+
 // progress returns a number that changes as the upload moves.
 func (u *upload) progress() int64 {
 	u.mu.Lock()
@@ -113,11 +124,9 @@ func (u *upload) run() {
 		err = u.writeErr
 	case demand == unwanted && a.info.Multiplexed:
 		// A reset would cut off the response that says why the server refused the upload.
-	default:
-		if a.claim(answered, err) {
-			u.advance(bodyFailed)
-			a.tearDown(requestFailed) // or the server would wait for the rest
-		}
+	case a.claim(answered, err):
+		u.advance(bodyFailed)
+		a.tearDown(requestFailed) // or the server would wait for the rest
 	}
 	u.advance(stopped)
 	// Until there is a response, the body may serve another attempt.
@@ -138,6 +147,5 @@ func (u *upload) awaitConsent() (send bool) {
 	}
 	closedWithin(u.consent, c.engine.config.ContinueTimeout)
 	u.advance(sending)
-	stage, _ := u.status()
-	return stage == sending
+	return u.is(sending)
 }

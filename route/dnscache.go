@@ -59,7 +59,9 @@ func (c *DNSCache) CancelLookups() {
 
 // ipsOf resolves one of t's hosts, through the cache if there is one.
 func (d *Dialer) ipsOf(ctx context.Context, t *Target, host string) ([]netip.Addr, error) {
-	if _, notIP := netip.ParseAddr(host); d.DNSCache == nil || notIP == nil {
+	_, err := netip.ParseAddr(host)
+	isIP := err == nil
+	if d.DNSCache == nil || isIP {
 		return d.resolve(ctx, host)
 	}
 	last, known := d.DNSCache.answers.Get(host)
