@@ -103,8 +103,12 @@ func (d *Dialer) sharedLookup(ctx context.Context, host string) *lookup {
 	if l := c.running[host]; l != nil {
 		return l
 	}
-	// It outlives the dial that starts it, so a resolver with no timeout of its own needs one.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), SetbackMemory)
+	// It outlives the dial that starts it, and later dials join it, so it needs a timeout of its own.
+	timeout := SetbackMemory
+	if d.Net.Timeout > 0 {
+		timeout = d.Net.Timeout
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
 	l := &lookup{started: time.Now(), cancel: cancel, done: make(chan struct{})}
 	c.running[host] = l
 	go func() {

@@ -115,3 +115,21 @@ func TestDNSCacheLooksUpAgainBeforeFailing(t *testing.T) {
 		}
 	}
 }
+
+func TestDialerTimeoutEndsALookupOfTheDNSCache(t *testing.T) {
+	eachCachedSim(t, func(t *testing.T, n *SimNet) {
+		n.Transport.Dialer = &net.Dialer{Timeout: time.Second}
+		setDelay := slowDown(n)
+		n.Get("a")
+		setDelay(time.Hour)
+		n.SetFault(IPA, SimRefuses)
+		refused := n.Start("a")
+		n.Sleep(2 * time.Second)
+		MustEqual(t, "the refused request has ended", refused.Ended(), true)
+
+		// The next request does not join the look-up that hung.
+		setDelay(0)
+		n.DNS.Set(SimHost("a"), IPB)
+		MustEqual(t, "IP", n.IPOf(n.Get("a")), IPB)
+	})
+}
