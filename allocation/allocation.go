@@ -41,6 +41,7 @@ type StreamAllocation struct {
 	phase       phase
 	evidence    pool.Evidence // what the response says of the connection
 	cause       error         // why it failed
+	tornDown    chan struct{} // made with cause, and closed once the grant is back
 	sendSteps   sendSteps
 	headerDue   time.Time
 	headerTimer *time.Timer
@@ -276,8 +277,8 @@ func (a *StreamAllocation) failedInFlight(err error, report Report) Report {
 	cause := a.call.abortIfCancelled()
 	live := a.fail(err, connectionFailed)
 	report.Final = !live || cause != nil
-	report.Err = cmp.Or(cause, a.failure())
-	// Progress is exact only after Abort, which another goroutine's fail may not have reached yet.
+	report.Err = cmp.Or(cause, a.awaitFailure())
+	// Progress is exact only after Abort, which a starved goroutine's fail may not have reached yet.
 	a.stream.Abort(report.Err)
 	report.Progress = a.stream.Progress()
 	if report.Progress != codec.Unsent && (a.upload == nil || a.upload.is(written)) {

@@ -138,7 +138,7 @@ func (b *body) endRead(a *StreamAllocation, err error) error {
 		a.endResponse()
 	} else if !a.fail(err, connectionFailed) {
 		// It had failed already, and that is why the read did.
-		b.err = a.call.settleTimeout(a.failure())
+		b.err = a.call.settleTimeout(a.awaitFailure())
 		if b.err == io.EOF {
 			b.err = io.ErrUnexpectedEOF // a context's cause may be anything
 		}

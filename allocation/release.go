@@ -54,6 +54,9 @@ func (a *StreamAllocation) claim(upTo phase, cause error) bool {
 	}
 	a.phase = released
 	a.cause = cause
+	if cause != nil {
+		a.tornDown = make(chan struct{})
+	}
 	a.stopHeaderTimerLocked()
 	return true
 }
@@ -62,6 +65,14 @@ func (a *StreamAllocation) claim(upTo phase, cause error) bool {
 func (a *StreamAllocation) failure() error {
 	a.call.mu.Lock()
 	defer a.call.mu.Unlock()
+	return a.cause
+}
+
+// awaitFailure returns the cause of an allocation that is known to have failed.
+// It first waits for the grant to go back, so that the pool knows of the failure
+// before the caller's next request. A slow Close of the connection is not waited for.
+func (a *StreamAllocation) awaitFailure() error {
+	closedWithin(a.tornDown, grace)
 	return a.cause
 }
 
@@ -77,6 +88,7 @@ func (a *StreamAllocation) fail(cause error, why fault) bool {
 // tearDown follows a claim with a cause. It waits for neither the upload nor a
 // Read in progress: all that they can still touch is a dead stream.
 func (a *StreamAllocation) tearDown(why fault) {
+	defer close(a.tornDown)
 	if a.upload != nil {
 		a.upload.advance(stopped)
 	}

@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/sluice/sluice"
@@ -350,4 +351,32 @@ func TestClientTimeoutIsNamedWhenItPassedBeforeTheStart(t *testing.T) {
 			AssertErrorText(t, err, "Client.Timeout")
 		}
 	}, H1)
+}
+
+// A lingeringConn's Close unblocks its reads at once, but returns late.
+type lingeringConn struct{ net.Conn }
+
+func (c lingeringConn) Close() error {
+	defer time.Sleep(10 * time.Millisecond)
+	return c.Conn.Close()
+}
+
+// The caller's next request must find the pool knowing how this one ended.
+func TestPoolHasTheConnectionBackWhenACancelIsReported(t *testing.T) {
+	for name, script := range map[string]PeerScript{
+		"by RoundTrip": {TakeHead, AwaitClose},
+		"by Read":      {TakeHead, Say(WireChunked), AwaitClose},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p := StartPeer(t, H1Bubble, script)
+				p.WrapConns(func(c net.Conn) net.Conn { return lingeringConn{c} })
+				req, cancel := p.Cancellable(http.MethodGet, "/", nil)
+				time.AfterFunc(time.Second, cancel)
+				AssertErrorIs(t, p.Do(req).Err, context.Canceled)
+				AssertEqual(t, "streams", p.Transport.Stats().Total.Streams, 0)
+				time.Sleep(time.Second)
+			})
+		})
+	}
 }
