@@ -1,3 +1,5 @@
+//lint:file-ignore SA1019 programs still configure HTTP/2 this way, and that is what is tested.
+
 package exchange_test
 
 import (
