@@ -4,6 +4,7 @@ go 1.26.0
 
 require (
 	github.com/google/go-cmp v0.7.0
+	github.com/icholy/digest v1.2.0
 	github.com/klauspost/compress v1.20.5
 	go.uber.org/goleak v1.3.0
 	golang.org/x/net v0.64.0

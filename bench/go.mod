@@ -10,6 +10,7 @@ require (
 )
 
 require (
+	github.com/icholy/digest v1.2.0 // indirect
 	github.com/klauspost/compress v1.20.5 // indirect
 	github.com/molecule-man/go-brrr v1.3.1 // indirect
 	github.com/valyala/bytebufferpool v1.0.0 // indirect

@@ -12,6 +12,7 @@ require (
 
 require (
 	github.com/google/go-cmp v0.7.0 // indirect
+	github.com/icholy/digest v1.2.0 // indirect
 	go.uber.org/goleak v1.3.0 // indirect
 )
 
