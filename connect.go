@@ -17,6 +17,7 @@ import (
 	"github.com/sluice/sluice/internal/stdlib"
 	"github.com/sluice/sluice/pool"
 	"github.com/sluice/sluice/route"
+	"github.com/sluice/sluice/route/signin"
 )
 
 func (t *Transport) routeDialer() *route.Dialer {
@@ -32,6 +33,7 @@ func (t *Transport) routeDialer() *route.Dialer {
 		ConnectHeader:     t.GetProxyConnectHeader,
 		OnConnectResponse: t.OnProxyConnectResponse,
 		MaxHeadBytes:      t.maxHeadBytes(),
+		Logins:            signin.NewMemory(slices.Clone(t.ProxyAuth)),
 	}
 	if t.DNSCacheTTL > 0 {
 		d.DNSCache = route.NewDNSCache(t.DNSCacheTTL)
@@ -98,13 +100,8 @@ type connector struct {
 
 func (k *connector) dial(ctx context.Context, t *route.Target, owner codec.Owner) (codec.Conn, route.Reached, error) {
 	var conn codec.Conn
-	var reached route.Reached
-	start := func(link *route.Link) (err error) {
+	reached, err := k.dialer.Dial(ctx, t, func(link *route.Link) (err error) {
 		conn, err = k.start(t, link, owner)
-		return err
-	}
-	err := k.dialer.DialAfresh(ctx, t, func(ctx context.Context) (err error) {
-		reached, err = k.dialer.Dial(ctx, t, start)
 		return err
 	})
 	return conn, reached, err

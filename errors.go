@@ -15,6 +15,7 @@ import (
 	"github.com/sluice/sluice/allocation"
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/pool"
+	"github.com/sluice/sluice/route"
 )
 
 var (
@@ -24,6 +25,13 @@ var (
 	// ErrQueueFull is the error of a request beyond [Transport.MaxQueuedPerHost].
 	ErrQueueFull = pool.ErrQueueFull
 )
+
+// A ProxyError is a proxy's refusal of CONNECT. Find it with [errors.As], as a
+// *ProxyError. Its text shows nothing of the header. Its fields are
+//
+//	StatusCode int
+//	Header     http.Header
+type ProxyError = route.ProxyError
 
 // Unsent reports whether err, from [Transport.RoundTrip] or an [http.Client]
 // that uses it, proves that no server processed the request. If so, any request
@@ -103,7 +111,7 @@ const (
 	PhaseQueue   Phase = "queue"   // being checked, or waiting for a connection to come free or for a retry
 	PhaseDNS     Phase = "dns"     // looking the host, or its proxy, up
 	PhaseConnect Phase = "connect" // opening the socket, or in the caller's dial function
-	PhaseProxy   Phase = "proxy"   // asking a proxy for a tunnel
+	PhaseProxy   Phase = "proxy"   // asking a proxy for a tunnel, or signing in to one
 	PhaseTLS     Phase = "tls"     // in a handshake
 	PhaseWrite   Phase = "write"   // sending the request
 	PhaseWait    Phase = "wait"    // waiting for the response's head

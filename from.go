@@ -46,6 +46,7 @@ func (t *Transport) Clone() *Transport {
 	clone.HTTP2 = copyOf(t.HTTP2)
 	clone.Protocols = copyOf(t.Protocols)
 	clone.Dialer = copyOf(t.Dialer)
+	clone.ProxyAuth = slices.Clone(t.ProxyAuth)
 	clone.Decoders = slices.Clone(t.Decoders)
 	return clone
 }

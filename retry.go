@@ -20,14 +20,17 @@ const (
 	maxTurnovers = 100
 	// maxReroutes bounds the retries after a new connection was lost.
 	maxReroutes = 2
+	// maxFollowUps bounds the answers to challenges, over all of a request's proxies.
+	maxFollowUps = 10
 )
 
 // A retryBudget counts what one request has spent.
-type retryBudget struct{ retries, turnovers, reroutes int }
+type retryBudget struct{ retries, turnovers, reroutes, followUps int }
 
 type retryVerdict struct {
-	again bool
-	after time.Duration
+	again    bool
+	after    time.Duration
+	sameConn bool
 }
 
 // decide is the one decision on whether to send a request again.
@@ -37,6 +40,11 @@ func (b *retryBudget) decide(r allocation.Report, replayable bool) retryVerdict 
 	switch {
 	case r.Final:
 		return retryVerdict{}
+	case r.FollowUp:
+		b.followUps++
+		// A proxy may close after its challenge without saying so. A request that
+		// could not survive that stays on the connection only if it has to.
+		return retryVerdict{again: b.followUps <= maxFollowUps, sameConn: r.NeedsConn || replayable}
 	case unanswered && errors.Is(r.Err, codec.ErrConnectionLost):
 		// Who sets SendPingTimeout has bounded the wait, and looks for this error.
 		return retryVerdict{}

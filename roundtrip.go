@@ -77,7 +77,8 @@ func (t *Transport) roundTrip(req *http.Request) (*http.Response, ending) {
 		body = rewound
 	}
 
-	proxy, err := t.settings.proxyFor(req) // first, since some Proxy functions add headers
+	var single [1]*url.URL
+	proxies, err := t.settings.proxiesFor(req, &single) // first, since some Proxy functions add headers
 	if err != nil {
 		return nil, reject(body, err)
 	}
@@ -86,10 +87,12 @@ func (t *Transport) roundTrip(req *http.Request) (*http.Response, ending) {
 		return nil, reject(body, err)
 	}
 	defer head.Free()
-	target, err := t.settings.targetFor(req.URL, proxy, head.Upgrade)
-	if err == nil {
-		err = t.settings.complete(head, &target)
+	t.settings.complete(head)
+	target, err := t.settings.targetFor(req.URL, proxies, head.Upgrade)
+	if err != nil {
+		return nil, reject(body, err)
 	}
+	forwarding, err := t.settings.dialer.Forwarding(&target, head)
 	if err != nil {
 		return nil, reject(body, err)
 	}
@@ -99,20 +102,27 @@ func (t *Transport) roundTrip(req *http.Request) (*http.Response, ending) {
 		return nil, reject(body, err)
 	}
 	defer call.Leave()
-	resp, mayHaveRun, err := t.attempt(call, req, head, &target, now)
+	resp, mayHaveRun, err := t.attempt(call, req, head, &target, forwarding, now)
 	if err != nil {
 		err = call.Fail(&target, err, mayHaveRun)
 	}
 	return resp, ending{err, mayHaveRun, call}
 }
 
-// attempt sends the request until it has a response or may not be retried.
-func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *codec.Request, target *route.Target, now time.Time) (_ *http.Response, mayHaveRun bool, err error) {
+// attempt sends the request until it has a response or may not be retried. forwarding may be nil.
+func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *codec.Request, target *route.Target, forwarding *route.Forwarding, now time.Time) (_ *http.Response, mayHaveRun bool, err error) {
 	var spent retryBudget
+	var fit allocation.Fitter
+	if forwarding != nil {
+		fit = forwarding.Fit
+	}
 	for ; ; now = time.Now() {
 		a := call.Allocate(target)
 		resp := new(allocation.Response)
-		report := a.Run(head, target, resp, now)
+		report := a.Run(head, target, fit, resp, now)
+		if forwarding != nil {
+			heedProxy(forwarding, a, &resp.Response, &report)
+		}
 		mayHaveRun = mayHaveRun || report.Progress.MayHaveRun()
 		if report.BodyFailed && !t.settings.detailedErrors {
 			mayHaveRun = true // callers compare their body's error with ==, so it cannot carry a mark
@@ -132,13 +142,30 @@ func (t *Transport) attempt(call *allocation.Call, req *http.Request, head *code
 			delivered, err := a.Deliver(resp, head.AcceptEncoding != "")
 			return delivered, true, err
 		}
-		a.Discard()
+		if retry.sameConn {
+			a.Keep(report.NeedsConn)
+		} else {
+			a.Discard()
+		}
 		if err := call.Rewind(); err != nil {
 			return nil, mayHaveRun, err
 		}
 		if err := call.Pause(jitter(retry.after)); err != nil {
 			return nil, mayHaveRun, err
 		}
+	}
+}
+
+// heedProxy adds to an attempt's report what signing in to a proxy means for it.
+func heedProxy(forwarding *route.Forwarding, a *allocation.StreamAllocation, resp *http.Response, report *allocation.Report) {
+	switch {
+	case report.Err != nil && forwarding.SentStandIn():
+		report.Progress = codec.Unsent
+	case report.Err == nil && forwarding.FollowsUp(resp):
+		report.Progress = codec.Refused
+		report.FollowUp = true
+		report.NeedsConn = forwarding.NeedsConn()
+		a.AwaitUpload(report.NeedsConn)
 	}
 }
 

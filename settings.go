@@ -40,6 +40,7 @@ const (
 type settings struct {
 	err            error // a field makes no sense
 	proxy          func(*http.Request) (*url.URL, error)
+	proxies        func(*http.Request) ([]*url.URL, error)
 	dialer         *route.Dialer
 	alternative    alternative.Protocol // nil unless another module has offered one
 	acceptEncoding string
@@ -52,7 +53,7 @@ type settings struct {
 const maxHTTP1Hosts = 1024
 
 func (t *Transport) readSettings() settings {
-	s := settings{err: t.check(), proxy: t.Proxy, dialer: t.routeDialer(), singleUse: t.DisableKeepAlives, detailedErrors: t.DetailedErrors}
+	s := settings{err: t.check(), proxy: t.Proxy, proxies: t.Proxies, dialer: t.routeDialer(), singleUse: t.DisableKeepAlives, detailedErrors: t.DetailedErrors}
 	s.http1Hosts = bounded.New[route.Address, struct{}](maxHTTP1Hosts)
 	var names []string
 	for _, d := range t.decoders() {
@@ -62,11 +63,16 @@ func (t *Transport) readSettings() settings {
 	return s
 }
 
+var errProxyAndProxies = errors.New("sluice: invalid Transport: Proxy and Proxies are both set: set Proxy to nil (New sets it); " +
+	"with Standard, do that and set Proxies first, and leave the result's Proxy unchanged")
+
 // check is lenient with net/http's fields, as net/http is.
 func (t *Transport) check() error {
 	guarded := t.Dialer != nil && (t.Dialer.Control != nil || t.Dialer.ControlContext != nil)
 	problem := ""
 	switch {
+	case t.Proxy != nil && t.Proxies != nil:
+		return errProxyAndProxies
 	case t.MaxConnLifetime < 0:
 		problem = "MaxConnLifetime is negative"
 	case t.MaxQueuedPerHost < 0:
@@ -91,6 +97,11 @@ func (t *Transport) check() error {
 	for _, d := range t.Decoders {
 		if !httpguts.ValidHeaderFieldName(d.Encoding) || d.NewReader == nil {
 			problem = fmt.Sprintf("Decoders: %q needs a NewReader and a one-word Encoding", d.Encoding)
+		}
+	}
+	for _, s := range t.ProxyAuth {
+		if !httpguts.ValidHeaderFieldName(s.Name) || s.Begin == nil {
+			problem = fmt.Sprintf("ProxyAuth: %q needs a Begin and a one-word Name", s.Name)
 		}
 	}
 	if problem == "" {
@@ -191,24 +202,37 @@ func (t *Transport) engineConfig() allocation.Config {
 	}
 }
 
-// proxyFor checks req's URL and returns its proxy, or nil for none.
-func (s *settings) proxyFor(req *http.Request) (*url.URL, error) {
+// proxiesFor checks req's URL and returns its proxies, if any. The choice of a
+// Proxy function goes in single, so that it takes no allocation.
+func (s *settings) proxiesFor(req *http.Request, single *[1]*url.URL) (proxies []*url.URL, err error) {
 	switch scheme := req.URL.Scheme; {
 	case scheme != "http" && scheme != "https":
 		return nil, fmt.Errorf("%w %q", codec.ErrScheme, scheme)
 	case req.URL.Host == "":
 		return nil, errors.New("http: no Host in request URL")
+	case s.proxies != nil:
+		return listProxies(s.proxies, req)
 	case s.proxy == nil:
 		return nil, nil
 	}
-	return s.proxy(req)
+	single[0], err = s.proxy(req)
+	return single[:], err
 }
 
-// targetFor returns where a request for u goes. proxy may be nil.
-func (s *settings) targetFor(u, proxy *url.URL, http1Only bool) (route.Target, error) {
-	target, err := s.dialer.Target(u, proxy, http1Only)
+// listProxies calls a Proxies function. An empty list is more likely a mistake than a wish to go direct.
+func listProxies(list func(*http.Request) ([]*url.URL, error), req *http.Request) ([]*url.URL, error) {
+	proxies, err := list(req)
+	if err == nil && len(proxies) == 0 {
+		return nil, errors.New("sluice: Proxies returned an empty list; a nil entry means direct")
+	}
+	return proxies, err
+}
+
+// targetFor returns where a request for u goes.
+func (s *settings) targetFor(u *url.URL, proxies []*url.URL, http1Only bool) (route.Target, error) {
+	target, err := s.dialer.Target(u, proxies, http1Only)
 	if _, required := s.http1Hosts.Get(target.Address); required && err == nil {
-		return s.dialer.Target(u, proxy, true)
+		return s.dialer.Target(u, proxies, true)
 	}
 	return target, err
 }
@@ -216,30 +240,21 @@ func (s *settings) targetFor(u, proxy *url.URL, http1Only bool) (route.Target, e
 // fallBackToHTTP1 changes target, and those of later requests to its host, to
 // use HTTP/1, if Protocols allows that.
 func (s *settings) fallBackToHTTP1(u *url.URL, target *route.Target) {
-	next, err := s.dialer.Target(u, target.ProxyURL, true)
+	next, err := s.dialer.Target(u, target.Proxies, true)
 	if !s.dialer.Protocols.HTTP1() || err != nil {
 		return
 	}
 	s.http1Hosts.Put(target.Address, struct{}{})
+	next.OwnLogin = target.OwnLogin
 	*target = next
 }
 
-// complete adds to a request what the transport and its proxy need.
-func (s *settings) complete(head *codec.Request, target *route.Target) error {
+// complete adds to a request what the transport needs.
+func (s *settings) complete(head *codec.Request) {
 	if head.Decodable {
 		head.AcceptEncoding = s.acceptEncoding
 	}
 	head.Close = head.Close || s.singleUse && !head.Upgrade
-	if target.Forwards {
-		if head.Authority == "" {
-			return codec.ErrInvalidHost
-		}
-		head.ViaProxy = true
-		if !slices.ContainsFunc(head.Fields, func(f codec.Field) bool { return codec.Is(f.Name, "Proxy-Authorization") }) {
-			head.ProxyAuth = target.ProxyAuth()
-		}
-	}
-	return nil
 }
 
 func (t *Transport) http1Config() h1.Config {

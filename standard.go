@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"net/url"
 	"reflect"
 	"sync"
 
@@ -24,6 +25,7 @@ import (
 // net/http keeps two things for itself: WebSocket upgrades over https, and any
 // Clone of the result. Those use the same TLS settings, proxy, Dialer and
 // Resolver, but they are not accelerated, and t's methods do not apply to them.
+// Of a list in Proxies they use only the first, and they sign in only with Basic.
 func (t *Transport) Standard() *http.Transport {
 	t.registerMu.Lock()
 	defer t.registerMu.Unlock()
@@ -35,8 +37,9 @@ func (t *Transport) Standard() *http.Transport {
 
 // A front is the http.Transport that Standard puts before a Transport.
 type front struct {
-	standard *http.Transport
-	initial  *Transport // standard's first settings, which show what has been changed since
+	standard       *http.Transport
+	initial        *Transport // standard's first settings, which show what has been changed since
+	followsProxies bool       // standard's first Proxy was made from Proxies
 }
 
 func (t *Transport) newFront() *front {
@@ -46,6 +49,10 @@ func (t *Transport) newFront() *front {
 	standard.DialContext = t.dialForStandard()
 	standard.ForceAttemptHTTP2 = t.attemptsHTTP2()
 	standard.IdleConnTimeout = cmp.Or(t.IdleConnTimeout, defaultIdleTimeout)
+	followsProxies := t.Proxies != nil && t.Proxy == nil
+	if followsProxies {
+		standard.Proxy = firstOf(t.Proxies)
+	}
 	if t.check() != nil {
 		standard.DialTLSContext = nil // so that every dial reports the mistake
 	}
@@ -57,7 +64,27 @@ func (t *Transport) newFront() *front {
 	}
 	standard.RegisterProtocol("http", carrier{t})
 	standard.RegisterProtocol("https", carrier{t})
-	return &front{standard: standard, initial: sharingFieldsOf(standard)}
+	return &front{standard: standard, initial: sharingFieldsOf(standard), followsProxies: followsProxies}
+}
+
+// standardIgnoresProxies reports whether net/http, where it acts by itself, might go round t.Proxies.
+func (t *Transport) standardIgnoresProxies() bool {
+	f := t.front.Load()
+	if f == nil || t.Proxies == nil {
+		return false
+	}
+	return !f.followsProxies || !stdlib.Same(reflect.ValueOf(&f.standard.Proxy).Elem(), reflect.ValueOf(&f.initial.Proxy).Elem())
+}
+
+// firstOf returns the Proxy function that is nearest to a Proxies function.
+func firstOf(list func(*http.Request) ([]*url.URL, error)) func(*http.Request) (*url.URL, error) {
+	return func(req *http.Request) (*url.URL, error) {
+		proxies, err := listProxies(list, req)
+		if err != nil {
+			return nil, err
+		}
+		return proxies[0], nil
+	}
 }
 
 // forwardScheme has standard hand t the requests of a scheme that t has registered.
@@ -69,7 +96,12 @@ func forwardScheme(standard *http.Transport, scheme string, t *Transport) {
 
 // dialForStandard returns the function with which net/http makes its own connections.
 func (t *Transport) dialForStandard() route.DialFunc {
-	dialer := sync.OnceValues(func() (*route.Dialer, error) { return t.routeDialer(), t.check() })
+	dialer := sync.OnceValues(func() (*route.Dialer, error) {
+		if t.standardIgnoresProxies() {
+			return nil, errProxyAndProxies
+		}
+		return t.routeDialer(), t.check()
+	})
 	return func(ctx context.Context, network, addr string) (net.Conn, error) {
 		d, err := dialer()
 		if err != nil {

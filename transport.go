@@ -22,6 +22,7 @@ import (
 	"github.com/sluice/sluice/allocation"
 	"github.com/sluice/sluice/internal/alternative"
 	"github.com/sluice/sluice/route"
+	"github.com/sluice/sluice/route/signin"
 )
 
 // Transport is an [http.RoundTripper] with a connection pool. The zero value
@@ -33,8 +34,8 @@ type Transport struct {
 	// Proxy chooses the proxy for a request: an http, https, socks5 or
 	// socks5h URL, or nil for none.
 	Proxy func(*http.Request) (*url.URL, error)
-	// OnProxyConnectResponse sees a proxy's answer to CONNECT before its
-	// status is checked. An error fails the dial.
+	// OnProxyConnectResponse sees a proxy's answer to CONNECT, after any rounds
+	// of signing in, before its status is checked. An error fails the dial.
 	OnProxyConnectResponse func(ctx context.Context, proxyURL *url.URL, connectReq *http.Request, connectRes *http.Response) error
 	// DialContext makes connections in place of Dialer. It gets the unresolved
 	// host and port, or one IP and port at a time if Resolver is set.
@@ -95,6 +96,13 @@ type Transport struct {
 	// without HTTP1, http:// URLs use HTTP/2 with prior knowledge.
 	Protocols *http.Protocols
 
+	// Proxies lists the proxies for a request, in which nil means direct. A later
+	// one is used only if those before it cannot be reached. An empty list is an
+	// error, and so is setting Proxy too, which [New] does.
+	Proxies func(*http.Request) ([]*url.URL, error)
+	// ProxyAuth are ways to sign in to an HTTP proxy, such as NTLM, in order of
+	// preference. Digest and Basic are built in, and come after them.
+	ProxyAuth []ProxyScheme
 	// Dialer holds the socket options for each route's dial, unless
 	// DialContext is set. Its Timeout covers the look-up and all routes.
 	Dialer *net.Dialer
@@ -154,6 +162,24 @@ type Transport struct {
 //
 //	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 type Resolver = route.Resolver
+
+// A ProxyScheme signs a connection in to a proxy, in one or more rounds. Its fields are
+//
+//	Name  string // the scheme's name in Proxy-Authenticate, such as "NTLM"
+//	Begin func(proxy *url.URL) ProxyHandshake
+//
+// Begin is called for each connection, from any goroutine, and may return nil to
+// decline. It sees no request: the identity is the user in the proxy's URL, or
+// the same for all requests. So no connection ever serves two.
+type ProxyScheme = signin.Scheme
+
+// A ProxyHandshake answers a proxy's challenges on one connection. It is
+//
+//	func(ctx context.Context, challenge string) (answer string, err error)
+//
+// Both strings are what follows the scheme's name in the header. The first
+// challenge is usually empty. ctx has no values. An error fails the request.
+type ProxyHandshake = signin.Handshake
 
 // A Decoder undoes one content coding. The packages under decoders/ provide
 // zstd and brotli. Its fields are
@@ -251,11 +277,11 @@ func (t *Transport) Preconnect(ctx context.Context, rawURL string, n int) error 
 	if err != nil {
 		return withoutURL(err)
 	}
-	proxy, err := t.settings.proxyFor(req)
+	proxies, err := t.settings.proxiesFor(req, new([1]*url.URL))
 	if err != nil {
 		return err
 	}
-	target, err := t.settings.targetFor(req.URL, proxy, false)
+	target, err := t.settings.targetFor(req.URL, proxies, false)
 	if err != nil {
 		return err
 	}
@@ -269,6 +295,9 @@ func (t *Transport) engine() *allocation.Engine {
 		fields.settings = fields.readSettings()
 		fields.settings.alternative = t.startAlternative(fields.settings.dialer)
 		t.settings = fields.settings
+		if t.standardIgnoresProxies() {
+			t.settings.err = errProxyAndProxies
+		}
 		t.started.Store(allocation.NewEngine(fields.newPool(), fields.engineConfig()))
 	})
 	return t.started.Load()

@@ -36,6 +36,8 @@ type StreamAllocation struct {
 
 	reached    codec.Phase // for an error to name
 	askedClose bool        // the request asked for the connection to close
+	kept       bool        // it has been released, but holds its grant for the next attempt
+	inherited  bool        // its grant was the last attempt's
 
 	// The call's lock guards the rest.
 	phase       phase
@@ -56,6 +58,10 @@ type Report struct {
 	Pooled         bool // the connection had been used or idle
 	HasAlternative bool // its host has another route
 	IdleTimeout    bool // the response is a 408 that closes its connection
+
+	// The transport sets these.
+	FollowUp  bool // the response turns the request away unprocessed, and says how to mend it
+	NeedsConn bool // the mended request is good only on the same connection
 }
 
 // Allocate returns the allocation for the call's next attempt.
@@ -64,6 +70,7 @@ func (c *Call) Allocate(target *route.Target) *StreamAllocation {
 	c.attempts++
 	if c.attempts > 1 {
 		a = new(StreamAllocation)
+		a.inherit(c.current)
 		c.engine.Pool.CountRetry(target.Address)
 	}
 	a.call = c
@@ -74,15 +81,15 @@ func (c *Call) Allocate(target *route.Target) *StreamAllocation {
 }
 
 // Run sends the request and reads the final head into resp. After a report
-// with no error, the caller must call Deliver or Discard.
-func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, resp *Response, now time.Time) Report {
+// with no error, the caller must call Deliver, Discard or Keep. fit may be nil.
+func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, fit Fitter, resp *Response, now time.Time) Report {
 	if err := a.acquire(target, now); err != nil {
 		return Report{Err: err, Progress: codec.Unsent, Final: true}
 	}
 	report := Report{Pooled: a.grant.Reused || a.grant.WasIdle, HasAlternative: a.grant.HasAlternative}
 	head.Pooled = report.Pooled
 	a.reached = codec.PhaseWrite
-	if err := a.open(head); err != nil {
+	if err := a.open(head, fit); err != nil {
 		return a.failedToOpen(err, report)
 	}
 	if err := a.readFinalHead(&resp.Response); err != nil {
@@ -130,7 +137,11 @@ func (a *StreamAllocation) acquire(target *route.Target, now time.Time) error {
 		now = time.Now()
 	}
 	traced := c.trace != nil && c.trace.GotConn != nil
-	grant, err := c.engine.Pool.Acquire((*callContext)(c), target, now)
+	grant := a.grant
+	var err error
+	if !a.inherited {
+		grant, err = c.engine.Pool.Acquire((*callContext)(c), target, now)
+	}
 	// Open would find a dead connection too, but only after the trace had seen it.
 	for traced && err == nil && grant.WasIdle && !grant.Conn.Codec.Alive() {
 		c.engine.Pool.Release(grant, pool.Result{Outcome: codec.Outcome{Retire: codec.ByServer}})
@@ -152,11 +163,20 @@ func (a *StreamAllocation) acquire(target *route.Target, now time.Time) error {
 }
 
 // open opens the stream and starts the upload, if there is one.
-func (a *StreamAllocation) open(head *codec.Request) error {
+func (a *StreamAllocation) open(head *codec.Request, fit Fitter) error {
 	c := a.call
 	config := &c.engine.config
 	if head.Length < 0 && !a.info.Multiplexed && !head.Chunked {
 		c.dropEmptyBody(head)
+	}
+	head.Payload = c.payload.bytes
+	if fit != nil {
+		fitted, err := fit((*callContext)(c), head, a.grant.Conn.Route(), a.use())
+		if err != nil {
+			a.reached = codec.PhaseProxy
+			return codec.RequestError{Err: err}
+		}
+		head = fitted
 	}
 	a.askedClose = head.Close
 	if head.Close && a.info.Multiplexed {
@@ -165,7 +185,6 @@ func (a *StreamAllocation) open(head *codec.Request) error {
 	}
 	// On HTTP/1, net/http tells the trace of the wait even if it takes no time.
 	awaitsContinue := head.ExpectContinue && head.HasBody && (config.ContinueTimeout > 0 || !a.info.Multiplexed)
-	head.Payload = c.payload.bytes
 	if awaitsContinue {
 		head.Payload = nil
 	}

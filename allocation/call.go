@@ -142,6 +142,7 @@ func (c *Call) end() {
 	if from == ended {
 		return
 	}
+	c.current.returnKept()
 	if c.stopWatch != nil { // it is not set once the call has ended
 		c.stopWatch()
 	}

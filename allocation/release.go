@@ -171,16 +171,20 @@ func (a *StreamAllocation) abandon(rest codec.Rest) {
 }
 
 func (a *StreamAllocation) drain() {
-	giveUp := func() { a.fail(codec.ErrBodyClosed, requestFailed) }
-	defer time.AfterFunc(grace, giveUp).Stop()
+	if a.discardBody(grace) {
+		a.release()
+	} else {
+		a.fail(codec.ErrBodyClosed, requestFailed)
+	}
+}
+
+// discardBody reports whether the body has ended within limit and MaxDrain.
+func (a *StreamAllocation) discardBody(limit time.Duration) bool {
+	defer time.AfterFunc(limit, func() { a.fail(codec.ErrBodyClosed, requestFailed) }).Stop()
 	var piece []byte
 	var err error
 	for total := 0; total <= codec.MaxDrain && err == nil; total += len(piece) {
 		piece, err = a.stream.Next()
 	}
-	if err == io.EOF {
-		a.release()
-	} else {
-		giveUp()
-	}
+	return err == io.EOF
 }

@@ -53,7 +53,9 @@ func (c *Call) PrepareResend() bool {
 	if !c.source.isWhole() {
 		return false
 	}
-	c.current.Discard()
+	if u := c.current.upload; u != nil && !isClosed(u.over) {
+		c.current.Discard()
+	}
 	return c.source.isWhole()
 }
 

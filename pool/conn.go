@@ -63,6 +63,9 @@ type Conn struct {
 // Address returns the address that c was dialled for.
 func (c *Conn) Address() route.Address { return c.host.target.Address }
 
+// Route returns the route that c has taken.
+func (c *Conn) Route() route.Route { return c.reached.Route }
+
 func (c *Conn) hasRoom() bool { return c.state == open && c.streams < c.limit }
 func (c *Conn) isIdle() bool  { return c.inIdle.Listed() }
 

@@ -4,13 +4,14 @@
 // An [Address] is what requests must have in common to share a connection. A
 // [Route] is one way there: a proxy, if any, and the IP of the first hop. A
 // [Setback] is a reason to avoid a route, and [Health] is the one record of them.
-// A [Link] is a socket with its tunnel and TLS, ready for a codec.
+// A [Link] is a socket with its tunnel and TLS, ready for a codec. A visit is
+// the part of a dial that goes through one proxy of a list, and a [Forwarding]
+// is a request that a proxy takes with no tunnel.
 //
 // It is part of sluice's implementation and may change in any release.
 package route
 
 import (
-	"encoding/base64"
 	"errors"
 	"fmt"
 	"net"
@@ -25,10 +26,11 @@ import (
 
 // An Address is everything that must be equal for two requests to share a connection.
 type Address struct {
-	Host, Port string // the origin's; the proxy's if it Forwards
-	Proxy      string // its URL, with credentials
+	Host, Port string // the origin's; the first proxy's if it Forwards
+	Proxy      string // the URL of each in the list, with credentials
 	TLS        bool   // the origin is https
-	Forwards   bool   // the proxy takes requests for any origin, with no tunnel
+	Forwards   bool   // every proxy takes requests for any origin, with no tunnel
+	OwnLogin   bool   // its requests bring their own credentials for a proxy
 	HTTP1Only  bool
 }
 
@@ -56,34 +58,60 @@ const (
 // A Target is an address and what is needed to dial it.
 type Target struct {
 	Address
-	ProxyURL *url.URL
+	Proxies  []*url.URL // in the order to try them; nil among them means direct
+	ProxyURL *url.URL   // the first of them or, during a dial, the one being tried
 	Forecast Forecast
 	Routes   []Route  // spares a dial its look-up; never modified
 	Tracker  *Tracker // told of each step of a dial, unless nil
 	Prefer   Hop      // the route to try first, if any
 }
 
-// Target returns where a request for u goes. proxy may be nil.
-func (d *Dialer) Target(u, proxy *url.URL, http1Only bool) (Target, error) {
-	t := Target{Address: Address{TLS: u.Scheme == "https", HTTP1Only: http1Only}, ProxyURL: proxy}
+// Target returns where a request for u goes. With no proxies, it goes direct.
+func (d *Dialer) Target(u *url.URL, proxies []*url.URL, http1Only bool) (Target, error) {
+	t := Target{Address: Address{TLS: u.Scheme == "https", HTTP1Only: http1Only}}
 	t.Host, t.Port = d.hostPort(u)
-	if proxy != nil {
-		// As in net/http, any other scheme means an HTTP proxy, but implies no port.
-		if defaultPort(proxy.Scheme) == "" && proxy.Port() == "" {
-			return t, fmt.Errorf("%w %q for a proxy", codec.ErrScheme, proxy.Scheme)
-		}
-		if proxy.Host == "" {
-			return t, errors.New("sluice: no host in proxy URL")
-		}
-		t.Proxy = proxy.String()
-		t.Forwards = !t.TLS && !isSOCKS(proxy)
-		if t.Forwards {
-			t.Host, t.Port = d.hostPort(proxy)
+	if len(proxies) > 1 || len(proxies) == 1 && proxies[0] != nil {
+		if err := d.addProxies(&t, proxies); err != nil {
+			return t, err
 		}
 	}
 	t.Forecast = d.forecast(&t)
 	return t, nil
 }
+
+// addProxies gives t copies, since the pool dials with them long after the request has gone.
+func (d *Dialer) addProxies(t *Target, proxies []*url.URL) error {
+	t.Proxies = make([]*url.URL, len(proxies))
+	t.Forwards = true
+	var key strings.Builder
+	for i, proxy := range proxies {
+		t.Forwards = t.Forwards && t.forwardsVia(proxy)
+		if i > 0 {
+			key.WriteByte('\n')
+		}
+		if proxy == nil {
+			continue
+		}
+		// As in net/http, any other scheme means an HTTP proxy, but implies no port.
+		if defaultPort(proxy.Scheme) == "" && proxy.Port() == "" {
+			return fmt.Errorf("%w %q for a proxy", codec.ErrScheme, proxy.Scheme)
+		}
+		if proxy.Host == "" {
+			return errors.New("sluice: no host in proxy URL")
+		}
+		t.Proxies[i] = new(*proxy)
+		key.WriteString(proxy.String())
+	}
+	t.Proxy = key.String()
+	t.ProxyURL = t.Proxies[0]
+	if t.Forwards {
+		t.Host, t.Port = d.hostPort(t.ProxyURL)
+	}
+	return nil
+}
+
+// forwardsVia reports whether proxy, which may be nil, takes t's requests with no tunnel.
+func (t *Target) forwardsVia(proxy *url.URL) bool { return !t.TLS && proxy != nil && !isSOCKS(proxy) }
 
 func (d *Dialer) forecast(t *Target) Forecast {
 	switch {
@@ -120,17 +148,6 @@ func (t *Target) hopIsTLS(proxy *url.URL) bool {
 
 func (d *Dialer) dialsOwnTLS(t *Target, proxy *url.URL) bool {
 	return d.DialTLSContext != nil && t.hopIsTLS(proxy)
-}
-
-// ProxyAuth returns the Proxy-Authorization value for the proxy's credentials, if any.
-func (t *Target) ProxyAuth() string { return basicAuth(t.ProxyURL) }
-
-func basicAuth(proxy *url.URL) string {
-	if proxy == nil || proxy.User == nil {
-		return ""
-	}
-	password, _ := proxy.User.Password()
-	return "Basic " + base64.StdEncoding.EncodeToString([]byte(proxy.User.Username()+":"+password))
 }
 
 func isSOCKS(proxy *url.URL) bool { return proxy.Scheme == "socks5" || proxy.Scheme == "socks5h" }

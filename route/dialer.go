@@ -14,6 +14,7 @@ import (
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/socket"
+	"github.com/sluice/sluice/route/signin"
 )
 
 // A DialFunc makes a connection.
@@ -35,6 +36,7 @@ type Dialer struct {
 	ConnectHeader     func(ctx context.Context, proxy *url.URL, target string) (http.Header, error)
 	OnConnectResponse func(ctx context.Context, proxy *url.URL, req *http.Request, resp *http.Response) error
 	MaxHeadBytes      int
+	Logins            *signin.Memory
 }
 
 // A Link is a connection to an address, ready for its codec.
@@ -50,10 +52,22 @@ type Reached struct {
 	HasAlternative bool
 }
 
-// Dial connects to t by the first route that works, and gives the link to
-// start. Like the steps before it, start is cut short when ctx ends, and its
-// failure may move the dial on to the next route.
-func (d *Dialer) Dial(ctx context.Context, t *Target, start func(*Link) error) (Reached, error) {
+// visit connects through v's proxy, as many times as it takes to sign in.
+func (d *Dialer) visit(ctx context.Context, v *visit, start func(*Link) error) (reached Reached, err error) {
+	err = d.dialAfresh(ctx, &v.Target, func(ctx context.Context) error {
+		reached, err = d.tryRoutes(ctx, v, start)
+		for err == errRedial { // each follows a challenge, and the login limits those
+			reached, err = d.tryRoutes(ctx, v, start)
+		}
+		return err
+	})
+	return reached, err
+}
+
+// tryRoutes connects by the first of v's IPs that works.
+func (d *Dialer) tryRoutes(ctx context.Context, v *visit, start func(*Link) error) (Reached, error) {
+	t := &v.Target
+	v.contact = unreached
 	connectCtx, cancel := d.withTimeout(ctx, t)
 	defer cancel()
 	routes, err := d.plan(connectCtx, t)
@@ -62,21 +76,28 @@ func (d *Dialer) Dial(ctx context.Context, t *Target, start func(*Link) error) (
 	}
 	for {
 		t.track(codec.PhaseConnect, routes[0].peer())
-		conn, winner, err := d.race(connectCtx, t, routes)
+		conn, winner, err := d.raceInTime(connectCtx, v, routes)
 		if err != nil {
 			return Reached{}, err
 		}
 		routes = slices.DeleteFunc(routes, func(r Route) bool { return r == winner })
 		routes = d.Health.order(routes, Hop{})
-		err = d.establish(ctx, t, winner, &Link{Wire: socket.NewWire(conn)}, start)
+		v.contact = max(v.contact, accepted)
+		err = d.establish(ctx, v, winner, &Link{Wire: socket.NewWire(conn)}, start)
 		if err == nil {
 			d.Health.Clear(winner)
 			return Reached{Route: winner, HasAlternative: len(routes) > 0 && d.Health.Of(routes[0]) == None}, nil
+		}
+		if err == errRedial {
+			t.Prefer = winner.Hop // another of the proxy's machines would not know the nonce
 		}
 		if ctx.Err() == nil && (winner.Proxy == nil || cutOff(err)) {
 			d.noteSetback(t, winner, Failed, err)
 		}
 		// A peer that answers, even with a bad certificate or a refusal, speaks for the host.
+		if !cutOff(err) && ctx.Err() == nil {
+			v.contact = rejected
+		}
 		if !cutOff(err) || len(routes) == 0 || connectCtx.Err() != nil {
 			return Reached{}, err
 		}
@@ -112,7 +133,7 @@ func cutOff(err error) bool {
 	if op, ok := errors.AsType[*net.OpError](err); ok {
 		return op.Op == "read" || op.Op == "write"
 	}
-	return err == io.EOF || err == io.ErrUnexpectedEOF || err == io.ErrClosedPipe || err == codec.ErrHandshakeTimeout
+	return err == io.EOF || err == io.ErrUnexpectedEOF || err == io.ErrClosedPipe || err == codec.ErrHandshakeTimeout || err == errConnectTimeout
 }
 
 // OutOfFiles reports whether err comes from EMFILE or ENFILE. It goes by the
@@ -177,9 +198,9 @@ func (dial DialFunc) call(ctx context.Context, addr string) (net.Conn, error) {
 }
 
 // establish builds the layers above a new socket, and closes it on failure.
-func (d *Dialer) establish(ctx context.Context, t *Target, r Route, link *Link, start func(*Link) error) error {
+func (d *Dialer) establish(ctx context.Context, v *visit, r Route, link *Link, start func(*Link) error) error {
 	stop := context.AfterFunc(ctx, link.Abort)
-	err := d.addLayers(ctx, t, r, link)
+	err := d.addLayers(ctx, v, r, link)
 	if err == nil {
 		err = start(link)
 	}
@@ -192,7 +213,8 @@ func (d *Dialer) establish(ctx context.Context, t *Target, r Route, link *Link, 
 	return err
 }
 
-func (d *Dialer) addLayers(ctx context.Context, t *Target, r Route, link *Link) error {
+func (d *Dialer) addLayers(ctx context.Context, v *visit, r Route, link *Link) error {
+	t := &v.Target
 	peer := r.peer()
 	// A caller's own type of connection need not implement RemoteAddr, since net/http does not call it.
 	if tcp, ok := link.Public().(*net.TCPConn); ok {
@@ -212,11 +234,11 @@ func (d *Dialer) addLayers(ctx context.Context, t *Target, r Route, link *Link) 
 	if err != nil {
 		return r.hopError(err)
 	}
-	if r.Proxy == nil || t.Forwards {
+	if r.Proxy == nil || t.forwardsVia(r.Proxy) {
 		return nil
 	}
 	t.track(codec.PhaseProxy, peer)
-	err = d.tunnel(ctx, t, r, link)
+	err = d.tunnel(ctx, v, r, link)
 	if err != nil || !t.TLS {
 		return err
 	}

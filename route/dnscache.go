@@ -127,9 +127,9 @@ func (d *Dialer) sharedLookup(ctx context.Context, host string) *lookup {
 	return l
 }
 
-// DialAfresh runs dial, and runs it again if the IPs that the cache has for t
+// dialAfresh runs dial, and runs it again if the IPs that the cache has for t
 // fail or stay silent and a new look-up finds others.
-func (d *Dialer) DialAfresh(ctx context.Context, t *Target, dial func(context.Context) error) error {
+func (d *Dialer) dialAfresh(ctx context.Context, t *Target, dial func(context.Context) error) error {
 	if d.DNSCache == nil {
 		return dial(ctx)
 	}

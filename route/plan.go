@@ -22,8 +22,7 @@ type Hop struct {
 	IP   netip.AddrPort // zero if the caller's dial function chooses it
 }
 
-// Lookup returns t's routes, at least one, in the resolver's order.
-func (d *Dialer) Lookup(ctx context.Context, t *Target) ([]Route, error) {
+func (d *Dialer) lookUpWithTimeout(ctx context.Context, t *Target) ([]Route, error) {
 	ctx, cancel := d.withTimeout(ctx, t)
 	defer cancel()
 	return d.routesVia(ctx, t, t.ProxyURL)

@@ -56,7 +56,7 @@ func TestTargetAddress(t *testing.T) {
 		{"https://example.test", "http://proxy.test", Address{Host: "example.test", Port: "443", Proxy: "http://proxy.test", TLS: true}},
 		{"http://example.test", "socks5://proxy.test", Address{Host: "example.test", Port: "80", Proxy: "socks5://proxy.test"}},
 	} {
-		target, err := new(Dialer).Target(parseURL(t, tc.url), parseURL(t, tc.proxy), false)
+		target, err := new(Dialer).Target(parseURL(t, tc.url), []*url.URL{parseURL(t, tc.proxy)}, false)
 		if err != nil {
 			t.Errorf("%s via %q: %v", tc.url, tc.proxy, err)
 		}
