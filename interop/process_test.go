@@ -42,6 +42,7 @@ type settings struct {
 	IdleSeconds       int    // before an idle connection is closed
 	Backend           string // the application's address
 	User, Password    string // what a proxy demands
+	AuthScheme        string // and how
 
 	// These are set by start.
 	Dir        string // the process's own directory
@@ -57,8 +58,9 @@ func (s settings) Addr() string { return fmt.Sprint("127.0.0.1:", s.Port) }
 type process struct {
 	program
 	settings
-	t   *testing.T
-	cmd *exec.Cmd
+	t    *testing.T
+	cmd  *exec.Cmd
+	kill func() // returns once it has exited
 }
 
 // start runs p until the test ends, and returns once it listens.
@@ -92,9 +94,12 @@ func (p program) start(t *testing.T, s settings) *process {
 		cmd.Wait()
 		close(exited)
 	}()
-	t.Cleanup(func() {
+	proc.kill = func() {
 		stop()
 		<-exited
+	}
+	t.Cleanup(func() {
+		proc.kill()
 		if t.Failed() {
 			text, _ := os.ReadFile(output.Name())
 			t.Logf("output of %s:\n%s", p.name, text)

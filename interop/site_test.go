@@ -72,6 +72,8 @@ func writeSite(dir string) (*siteFiles, error) {
 	for name, data := range map[string][]byte{
 		"ca.pem":        toPEM("CERTIFICATE", ca.Leaf.Raw),
 		"server.pem":    append(toPEM("CERTIFICATE", s.serverCert.Leaf.Raw), toPEM("PRIVATE KEY", key)...),
+		"squid-basic":   []byte("interop:$apr1$interop$/uQVS56GAjxgoJqupzklW1\n"), // the password is opensesame
+		"squid-digest":  []byte("interop:opensesame\n"),
 		"www/small.bin": smallFile,
 		"www/large.bin": largeFile,
 		"www/text.txt":  textFile,

@@ -1,0 +1,9 @@
+package proxy_test
+
+import (
+	"testing"
+
+	"github.com/sluice/sluice/internal/testkit"
+)
+
+func TestMain(m *testing.M) { testkit.Main(m) }
