@@ -41,7 +41,19 @@ type Stats struct {
 //	Leaks        uint64                 // response bodies that were never closed
 //	Closes       map[CloseReason]uint64 // closed connections
 //	Failures     map[Phase]uint64       // failed requests, except those that their caller cancelled
+//	Ejections    uint64                 // times that Balance took an IP out of service
+//	IPs          map[string]IPCounts    // one host's IPs under Balance, by "ip:port"; nil in Total
 type Counts = pool.Counts
+
+// IPCounts describes one IP of a host under Balance. Its fields are
+//
+//	Requests uint64        // attempts sent to it
+//	Failures uint64        // those that got a 5xx, were broken off, or were given up after an unusual wait
+//	Streams  int           // requests in flight
+//	Conns    int           // connections that take new requests
+//	Latency  time.Duration // the recent geometric mean of the wait for a 2xx or 3xx head
+//	Ejected  bool          // it gets only trial requests
+type IPCounts = pool.IPCounts
 
 // ConnCounts counts open connections by state. Its fields are
 //
@@ -63,9 +75,15 @@ const (
 	CloseAborted      CloseReason = "aborted"      // its HTTP/1 request was cancelled, timed out or left unread
 	CloseBroken       CloseReason = "broken"       // an I/O or protocol error, or bytes after a response
 	CloseUnresponsive CloseReason = "unresponsive" // an HTTP/2 ping went unanswered
-	CloseRebalanced   CloseReason = "rebalanced"   // under Balance, its IP left DNS or another IP needed its place
+	CloseRebalanced   CloseReason = "rebalanced"   // under Balance, its IP left DNS or was ejected, or another needed its place
 	CloseRetired      CloseReason = "retired"      // RetireConnections was called
 	CloseUpgraded     CloseReason = "upgraded"     // a 101 response handed it to the caller
+)
+
+// The reasons for which Balance ejects an IP.
+const (
+	EjectedFailing CloseReason = "failing" // it failed many more requests than its peers
+	EjectedSlow    CloseReason = "slow"    // it answered much later than they did
 )
 
 // A ConnEventKind says what happened to a connection.
@@ -78,6 +96,8 @@ const (
 	DialFailed   ConnEventKind = "dial_failed"   // no route worked, or the dial was still unanswered when its request had gone
 	RouteFailed  ConnEventKind = "route_failed"  // one IP failed or was silent, and another worked
 	LookupFailed ConnEventKind = "lookup_failed" // DNS failed under Balance or DNSCacheTTL, and any last answer stays in use
+	IPEjected    ConnEventKind = "ejected"       // Balance took an IP out of service
+	IPReturned   ConnEventKind = "returned"      // an ejected IP passed its trial
 )
 
 // A ConnEvent is what [Transport.OnConnEvent] is told.
@@ -87,7 +107,7 @@ type ConnEvent struct {
 	RemoteAddr net.Addr      // nil if no IP was chosen
 	Protocol   string        // "HTTP/1.1" or "HTTP/2.0"; empty for a failure
 	Duration   time.Duration // how long the dial took or, for ConnClosed, the connection's age
-	Reason     CloseReason   // for ConnClosed
+	Reason     CloseReason   // for ConnClosed, IPEjected and IPReturned
 	Err        error         // for a failure, and for a connection that an error closed
 }
 

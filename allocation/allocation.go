@@ -42,6 +42,8 @@ type StreamAllocation struct {
 	// The call's lock guards the rest.
 	phase       phase
 	evidence    pool.Evidence // what the response says of the connection
+	status      int32         // with headAfter, a pool.Head, packed to keep a Call in its size class
+	headAfter   time.Duration
 	cause       error         // why it failed
 	tornDown    chan struct{} // made with cause, and closed once the grant is back
 	sendSteps   sendSteps
@@ -103,7 +105,7 @@ func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, fit Fi
 		evidence = pool.Misdirected
 		report.Progress = codec.Refused
 	}
-	if cause := a.enter(answered, evidence); cause != nil {
+	if cause := a.enter(answered, evidence, a.grant.Head(resp.StatusCode)); cause != nil {
 		return a.failedInFlight(cause, report)
 	}
 	if a.upload != nil {
@@ -113,7 +115,7 @@ func (a *StreamAllocation) Run(head *codec.Request, target *route.Target, fit Fi
 }
 
 // enter moves the allocation on, and returns an error if it has failed or its call has been aborted.
-func (a *StreamAllocation) enter(next phase, evidence pool.Evidence) error {
+func (a *StreamAllocation) enter(next phase, evidence pool.Evidence, head pool.Head) error {
 	a.call.mu.Lock()
 	defer a.call.mu.Unlock()
 	if a.phase == released {
@@ -121,6 +123,8 @@ func (a *StreamAllocation) enter(next phase, evidence pool.Evidence) error {
 	}
 	a.phase = next
 	a.evidence = evidence
+	a.status = int32(head.Status)
+	a.headAfter = head.After
 	if next == awaiting {
 		a.armHeaderTimerLocked()
 	} else {
@@ -199,7 +203,7 @@ func (a *StreamAllocation) open(head *codec.Request, fit Fitter) error {
 	if uploading {
 		a.upload = newUpload(a, head, awaitsContinue)
 	}
-	if cause := a.enter(awaiting, pool.NoEvidence); cause != nil {
+	if cause := a.enter(awaiting, pool.NoEvidence, pool.Head{}); cause != nil {
 		a.fail(cause, requestFailed)
 	}
 	if c.trace != nil && c.trace.WroteHeaders != nil {

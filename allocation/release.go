@@ -1,6 +1,7 @@
 package allocation
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"time"
@@ -100,11 +101,33 @@ func (a *StreamAllocation) tearDown(why fault) {
 	if !a.info.Multiplexed {
 		outcome = why.outcome(a.cause)
 	}
+	progress := a.stream.Progress()
 	evidence := a.evidence
 	if evidence == pool.NoEvidence {
-		evidence = why.evidence(a.stream.Progress())
+		evidence = why.evidence(progress)
 	}
-	a.giveBack(pool.Result{Outcome: outcome, Evidence: evidence})
+	a.giveBack(pool.Result{Outcome: outcome, Evidence: evidence, Ending: a.ending(why, progress)})
+}
+
+// ending is what a failed exchange shows of its server.
+func (a *StreamAllocation) ending(why fault, progress codec.Progress) pool.Ending {
+	switch {
+	case a.evidence == pool.NoEvidence && (a.cause == context.DeadlineExceeded || a.cause == codec.ErrHeaderTimeout):
+		return pool.TimedOut
+	case why == callerGaveUp && a.evidence == pool.NoEvidence:
+		return pool.GivenUp
+	case why == callerGaveUp && a.status != 0 && a.bodyStalled():
+		return pool.BrokenOff
+	case why != connectionFailed, a.cause == errUploadUnwanted, progress == codec.Unsent, progress == codec.TurnedOver:
+		return pool.Blameless
+	}
+	return pool.BrokenOff
+}
+
+// bodyStalled tells a response that stalled from one that its caller had no more use for.
+func (a *StreamAllocation) bodyStalled() bool {
+	deadline, ok := a.call.ctx.Deadline()
+	return a.cause == codec.ErrBodyIdleTimeout || ok && time.Until(deadline) <= 0
 }
 
 // isLast reports whether RoundTrip has returned with a as its last attempt.
@@ -116,6 +139,7 @@ func (a *StreamAllocation) isLast() bool {
 
 // giveBack follows every claim. If the caller has the response, it ends the call too.
 func (a *StreamAllocation) giveBack(result pool.Result) codec.CloseReason {
+	result.Head = pool.Head{Status: int(a.status), After: a.headAfter}
 	closedFor := a.call.engine.Pool.Release(a.grant, result)
 	if a.isLast() {
 		a.call.end()

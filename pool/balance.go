@@ -16,19 +16,28 @@ type balancer struct {
 	routes   []route.Route // the last answer; replaced, never changed
 	lanes    map[route.Hop]*lane
 	withRoom list.Heap[lane] // the best on top
+	benched  list.Heap[lane] // those not in service, the first due on top
 	turns    uint64
+	peers    [maxPeers]*conduct // room for peersOf
 
 	lookedUp     instant            // when the last look-up ended
 	cancelLookup context.CancelFunc // not nil during a look-up
 }
 
 func newBalancer(h *host, first *lane) *balancer {
-	lanes := map[route.Hop]*lane{{}: first}
-	return &balancer{host: h, lanes: lanes, withRoom: list.NewHeap((*lane).before), lookedUp: -2 * lookupInterval}
+	first.conduct = new(conduct)
+	return &balancer{
+		host:     h,
+		lanes:    map[route.Hop]*lane{{}: first},
+		withRoom: list.NewHeap((*lane).before),
+		benched:  list.NewHeap(func(a, b *lane) bool { return a.conduct.due.Before(b.conduct.due) }),
+		lookedUp: -2 * lookupInterval,
+	}
 }
 
-// refresh starts a look-up if one is due. Requests drive it, so a host that is not in use costs nothing.
+// refresh starts the trials and the look-up that are due. Requests drive it, so a host that is not in use costs nothing.
 func (b *balancer) refresh(ctx context.Context, now instant) {
+	b.inviteDue(now)
 	age := now - b.lookedUp
 	switch {
 	case b.cancelLookup != nil || age < lookupInterval:
@@ -88,8 +97,7 @@ func (b *balancer) setRoutes(routes []route.Route, now instant) {
 	gone := b.lanes
 	b.routes = routes
 	b.lanes = make(map[route.Hop]*lane, len(routes))
-	// A host whose connections last one request is forgotten after each, so each start is on a different IP.
-	first := int(h.pool.firstTurns.Add(1) % uint64(len(routes)))
+	first := b.firstTurn(routes)
 	for i := range routes {
 		r := routes[(first+i)%len(routes)]
 		if l := gone[r.Hop]; l != nil {
@@ -100,6 +108,7 @@ func (b *balancer) setRoutes(routes []route.Route, now instant) {
 			b.addLane(r)
 		}
 	}
+	b.inviteDue(now)
 	if len(gone) == 0 {
 		return
 	}
@@ -107,6 +116,7 @@ func (b *balancer) setRoutes(routes []route.Route, now instant) {
 		l.unreserve(l.reserved)
 		h.lanes.Remove(&l.inLanes)
 		b.withRoom.Remove(&l.inWithRoom)
+		b.benched.Remove(&l.inBenched)
 	}
 	for c := range h.conns.All {
 		if !c.lane.listed() {
@@ -123,12 +133,25 @@ func (b *balancer) setRoutes(routes []route.Route, now instant) {
 	}
 }
 
+// firstTurn returns the index of the route to start with. A host whose connections
+// last one request is forgotten after each, so each start is on a different IP.
+func (b *balancer) firstTurn(routes []route.Route) (first int) {
+	for range routes {
+		first = int(b.host.pool.firstTurns.Add(1) % uint64(len(routes)))
+		if !b.host.config.Health.Of(routes[first]).Ejects() {
+			break
+		}
+	}
+	return first
+}
+
 func (b *balancer) addLane(r route.Route) {
 	l := newLane(b.host, r)
+	l.conduct = b.host.conductOf(r)
 	b.lanes[r.Hop] = l
 	b.host.lanes.Put(&l.inLanes, l)
 	l.takeTurn()
-	l.checkHealth()
+	l.stand(l.conduct.standing)
 }
 
 // laneFor returns the lane of the route that a dial for another lane, or the same, has reached.
@@ -148,13 +171,13 @@ func (b *balancer) laneFor(reached route.Route, aimed *lane, now instant) *lane 
 	return b.lanes[reached.Hop]
 }
 
-// probe dials the routes that have a setback, so that no request has to find out whether they have recovered.
+// probe dials the routes whose dials have had a setback, so that no request has to find out whether they have recovered.
 func (b *balancer) probe(now instant) {
 	h := b.host
 	for _, r := range b.routes {
 		l := b.lanes[r.Hop]
 		switch {
-		case l.setback == route.None || l.dials > 0 || l.promised > 0:
+		case l.setback == route.None || l.setback.Ejects() || l.dials > 0 || l.promised > 0:
 		case h.atLimit():
 			// There is no slot for a probe, so the next dial will be one.
 			h.config.Health.Clear(r)

@@ -17,6 +17,10 @@ const (
 	checkInterval = 2 * time.Second
 	// lookupInterval is how often a balanced host that is in use is looked up.
 	lookupInterval = 5 * time.Second
+	// firstEjection is how long an ejected IP waits for its first trial.
+	firstEjection = 2 * time.Second
+	// noticeable is the least delay, beyond what is usual, that counts against an IP.
+	noticeable = 20 * time.Millisecond
 )
 
 // An instant is a time on a host's clock. It is smaller than a time.Time and quicker to read.

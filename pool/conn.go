@@ -253,6 +253,10 @@ func (c *Conn) grant(g *Grant, now instant) {
 	c.used = true
 	c.streams++
 	c.lane.streams++
+	if conduct := c.lane.conduct; conduct != nil {
+		conduct.requests++
+		g.at = now
+	}
 	c.noteRoom()
 	c.lane.takeTurn()
 	if h.config.SingleUse {

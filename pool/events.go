@@ -20,14 +20,16 @@ const (
 	DialFailed   EventKind = "dial_failed"
 	RouteFailed  EventKind = "route_failed"
 	LookupFailed EventKind = "lookup_failed"
+	Ejected      EventKind = "ejected"
+	Returned     EventKind = "returned"
 )
 
-// An Event is the start or end of a connection, or a failure to make one.
+// An Event is the start or end of a connection, a failure to make one, or a change in an IP's standing.
 type Event struct {
 	Kind     EventKind
 	Address  route.Address
-	Conn     *Conn         // nil for a failure
-	Peer     net.Addr      // of a failure, if it got as far as an IP
+	Conn     *Conn         // set for Opened and Closed
+	Peer     net.Addr      // the IP, if there is one and Conn is nil
 	Duration time.Duration // of the dial or, for Closed, of the connection
 	Reason   codec.CloseReason
 	Err      error

@@ -19,6 +19,30 @@ const (
 	Lost                        // the connection failed before any response
 )
 
+// A Head is what Balance needs to know of a response. It is zero if none came.
+type Head struct {
+	Status int
+	After  time.Duration // since the grant
+}
+
+// Head describes a response that has just come. Without Balance it reads no clock.
+func (g *Grant) Head(status int) Head {
+	if g.Conn.host.balancer == nil {
+		return Head{}
+	}
+	return Head{status, time.Since(g.Conn.host.epoch) - g.at}
+}
+
+// An Ending is what the end of an exchange says of its server.
+type Ending uint8
+
+const (
+	Blameless Ending = iota // it was completed, or stopped for reasons of the client's
+	BrokenOff               // the server refused, reset or cut it, or its response stalled
+	TimedOut                // its caller's timeout passed before any response
+	GivenUp                 // its caller stopped waiting for a response for some other reason
+)
+
 // A history is what a host's recent exchanges have shown.
 type history struct {
 	answers uint32

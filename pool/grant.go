@@ -23,6 +23,7 @@ type Grant struct {
 	StoppedAt *route.Step
 
 	answers    uint32         // the host's count of them when this was granted
+	at         instant        // when it was granted; set under Balance
 	idleTicket uint64         // set if WasIdle
 	asked      *route.Address // set if Borrowed
 }
@@ -31,6 +32,8 @@ type Grant struct {
 type Result struct {
 	codec.Outcome
 	Evidence Evidence
+	Head     Head
+	Ending   Ending
 }
 
 // Acquire returns a grant on a connection to t, and waits for one until ctx
@@ -150,6 +153,9 @@ func (p *Pool) Release(g Grant, result Result) codec.CloseReason {
 	}
 	if result.Retire != "" {
 		c.retireFor(result.Retire, result.Cause, now)
+	}
+	if b := c.host.balancer; b != nil {
+		b.judge(&g, &result, now)
 	}
 	c.release(now)
 	if p.config.MaxRequests > 0 {

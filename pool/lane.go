@@ -12,6 +12,7 @@ type lane struct {
 	// setback is what route.Health said of the route when last asked. Requests
 	// read this copy, since all hosts share the record.
 	setback route.Setback
+	conduct *conduct // nil without Balance
 
 	// The connections that have room for a stream. Multiplexed ones are filled
 	// oldest first and the others taken most recently used first, so that those
@@ -34,8 +35,8 @@ type lane struct {
 	// pauses counts stream limits of zero since the last that was not.
 	pauses int
 
-	inLanes, inWithRoom list.Slot[lane]
-	inReserving         list.Node[lane]
+	inLanes, inWithRoom, inBenched list.Slot[lane]
+	inReserving                    list.Node[lane]
 }
 
 func newLane(h *host, r route.Route) *lane {
@@ -52,13 +53,19 @@ func fillsFirst(a, b *Conn) bool {
 
 func (l *lane) load() int { return l.streams + l.dials + l.reserved }
 
-// before orders lanes: by health, then by least in flight, then by whose last turn is longest ago.
+// isInvited reports whether l is due a trial request.
+func (l *lane) isInvited() bool { return l.inBenched.Listed() && l.conduct.standing == invited }
+
+// before orders lanes: by health, then by least in flight, then those due a
+// trial request, then by whose last turn is longest ago.
 func (l *lane) before(other *lane) bool {
 	switch {
 	case l.setback != other.setback:
 		return l.setback < other.setback
 	case l.load() != other.load():
 		return l.load() < other.load()
+	case l.isInvited() != other.isInvited():
+		return l.isInvited()
 	}
 	return l.lastTurn < other.lastTurn
 }
@@ -85,16 +92,23 @@ func (l *lane) takeTurn() {
 	if b := l.host.balancer; b != nil {
 		b.turns++
 		l.lastTurn = b.turns
+		if l.isInvited() {
+			l.stand(onTrial)
+		}
 		l.changed()
 	}
 }
 
 // checkHealth brings l.setback up to date.
 func (l *lane) checkHealth() {
-	if l.host.balancer != nil {
-		l.setback = l.host.config.Health.Of(l.route)
-		l.changed()
+	if l.host.balancer == nil {
+		return
 	}
+	l.setback = l.host.config.Health.Of(l.route)
+	if l.setback.Ejects() && l.isInvited() {
+		l.setback = route.None
+	}
+	l.changed()
 }
 
 // free returns a connection with room for a stream, or nil.

@@ -19,6 +19,9 @@
 //
 // An alternative is a connection in a further protocol, made by a side dial.
 //
+// Under Balance, each IP's conduct is compared with that of its peers, the host's
+// other IPs. One that does much worse is ejected, and returns by passing a trial.
+//
 // # Locks
 //
 // Each host has a lock for its lanes, connections, dials and waiters. An event
@@ -77,8 +80,9 @@ type Config struct {
 // A Pool is safe for concurrent use.
 type Pool struct {
 	config    Config
-	coalescer *coalescer // nil unless config.Coalesce
-	hosts     sync.Map   // of route.Address to *host
+	coalescer *coalescer                         // nil unless config.Coalesce
+	conducts  *bounded.Map[conductKey, *conduct] // nil unless config.Balance
+	hosts     sync.Map                           // of route.Address to *host
 
 	closed      atomic.Bool
 	closingIdle atomic.Bool   // CloseIdle was called, and no request has come since
@@ -94,6 +98,9 @@ func New(config Config) *Pool {
 	p := &Pool{config: config}
 	p.idle.hosts = list.NewHeap(func(a, b *host) bool { return a.idleRank < b.idleRank })
 	p.forgotten.failing = bounded.New[string, *failingHost](maxFailingHosts)
+	if config.Balance {
+		p.conducts = bounded.New[conductKey, *conduct](maxConducts)
+	}
 	if config.Coalesce {
 		p.coalescer = newCoalescer()
 	}

@@ -30,6 +30,10 @@ type Counts struct {
 	Closes       map[codec.CloseReason]uint64 `json:"closes"`        // closed connections
 	// Failures counts failed requests by phase, leaving out those that their caller cancelled.
 	Failures map[codec.Phase]uint64 `json:"failures,omitempty"`
+
+	Ejections uint64 `json:"ejections,omitempty"` // times that Balance took an IP out of service
+	// IPs describes one host's IPs under Balance, by "ip:port".
+	IPs map[string]IPCounts `json:"ips,omitempty"`
 }
 
 // ConnCounts counts open connections by state.
@@ -56,6 +60,7 @@ func (c *Counts) add(other *Counts) {
 	c.Reuses += other.Reuses
 	c.Retries += other.Retries
 	c.Leaks += other.Leaks
+	c.Ejections += other.Ejections
 	for why, n := range other.Closes {
 		addTo(&c.Closes, why, n)
 	}
@@ -133,7 +138,7 @@ func (f *forgotten) addLocked(addr route.Address, more *Counts) {
 		kept = new(failingHost)
 	}
 	kept.counts.add(more)
-	if more.DialFailures > 0 || len(more.Failures) > 0 {
+	if more.DialFailures > 0 || more.Ejections > 0 || len(more.Failures) > 0 {
 		kept.failedAt = time.Now()
 		f.failing.Put(name, kept)
 	}
@@ -165,6 +170,7 @@ func (p *Pool) Stats() (total Counts, byName map[string]*Counts) {
 				byName[name] = new(Counts)
 			}
 			byName[name].addHost(h)
+			byName[name].addIPs(h)
 			total.addHost(h)
 		}
 		h.mu.Unlock()

@@ -75,7 +75,7 @@ func (d *Dialer) tryRoutes(ctx context.Context, v *visit, start func(*Link) erro
 		return Reached{}, err
 	}
 	for {
-		t.track(codec.PhaseConnect, routes[0].peer())
+		t.track(codec.PhaseConnect, routes[0].Peer())
 		conn, winner, err := d.raceInTime(connectCtx, v, routes)
 		if err != nil {
 			return Reached{}, err
@@ -215,7 +215,7 @@ func (d *Dialer) establish(ctx context.Context, v *visit, r Route, link *Link, s
 
 func (d *Dialer) addLayers(ctx context.Context, v *visit, r Route, link *Link) error {
 	t := &v.Target
-	peer := r.peer()
+	peer := r.Peer()
 	// A caller's own type of connection need not implement RemoteAddr, since net/http does not call it.
 	if tcp, ok := link.Public().(*net.TCPConn); ok {
 		peer = tcp.RemoteAddr()

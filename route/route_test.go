@@ -146,6 +146,18 @@ func TestSetbacksOrderAndExpire(t *testing.T) {
 	})
 }
 
+func TestAGoodDialDoesNotEndAnEjection(t *testing.T) {
+	s := NewHealth()
+	r := loopback(0)[0]
+	s.Note(r, Failing)
+	s.Note(r, Failed)
+	check(t, "after a failed dial", s.Of(r), Failed)
+	s.Clear(r)
+	check(t, "after a good dial", s.Of(r), Failing)
+	s.Readmit(r)
+	check(t, "after its trial", s.Of(r), None)
+}
+
 func TestSetbacksDropTheOldestWhenFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := NewHealth()

@@ -67,11 +67,11 @@ func (t *Target) trackMishap(phase codec.Phase, peer net.Addr, err error) {
 // noteSetback records why a dial to t gave up on r.
 func (d *Dialer) noteSetback(t *Target, r Route, setback Setback, cause error) {
 	d.Health.Note(r, setback)
-	t.trackMishap(codec.PhaseConnect, r.peer(), cause)
+	t.trackMishap(codec.PhaseConnect, r.Peer(), cause)
 }
 
-// peer returns the address that h's socket connects to, if sluice chooses it.
-func (h Hop) peer() net.Addr {
+// Peer returns the address that h's socket connects to, if sluice chooses it.
+func (h Hop) Peer() net.Addr {
 	if !h.IP.IsValid() {
 		return nil
 	}
