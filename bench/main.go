@@ -3,6 +3,7 @@
 //
 //	go run . [-run REGEXP] [-peers LIST] [-rounds N] [-duration TIME] [-cpuprofile FILE] [-write DIR]
 //	go run . -against OTHER_BUILD -run REGEXP [-rounds N] [-duration TIME]
+//	go run . -sick
 package main
 
 import (
@@ -51,6 +52,7 @@ type options struct {
 	cpuProfile string
 	writeDir   string
 	against    string
+	sick       bool
 }
 
 func (o *options) hasPeer(name string) bool {
@@ -67,6 +69,7 @@ func parseOptions(args []string) (*options, error) {
 	flags.StringVar(&o.cpuProfile, "cpuprofile", "", "write a CPU profile of sluice's rounds to `file`")
 	flags.StringVar(&o.writeDir, "write", "", "regenerate the tables in `dir`/performance.md and benchmarks.md, and performance.svg")
 	flags.StringVar(&o.against, "against", "", "compare sluice with the one in another build of this `program`, in 40 rounds of 80ms by default")
+	flags.BoolVar(&o.sick, "sick", false, "only compare how sluice, net/http and haproxy cope with a sick backend; takes a minute")
 	flags.Parse(args)
 	if o.against != "" {
 		// Many short rounds tell builds apart better than a few long ones.
@@ -159,6 +162,9 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	o, err := parseOptions(args)
 	if err != nil {
 		return err
+	}
+	if o.sick {
+		return compareSickness(ctx, out)
 	}
 	r, err := startRig(o)
 	if err != nil {
