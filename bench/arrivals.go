@@ -8,8 +8,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/sluice/sluice/internal/load"
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/load"
 )
 
 // An alarm is a timerfd in Go's network poller, so an arrival wakes its caller

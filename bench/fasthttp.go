@@ -6,8 +6,9 @@ import (
 	"net"
 	"sync/atomic"
 
-	"github.com/sluice/sluice/internal/load"
 	"github.com/valyala/fasthttp"
+
+	"github.com/sluice/sluice/internal/load"
 )
 
 // fasthttpRound uses fasthttp's own API, reusing its request and response.

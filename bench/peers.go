@@ -11,6 +11,7 @@ const (
 	directName    = "sluice, direct"
 	fasthttpName  = "fasthttp"
 	socketName    = "bare socket"
+	tripperName   = "bare RoundTripper"
 	h2loadName    = "h2load"
 	generatorName = "generator alone"
 )
@@ -31,6 +32,7 @@ var peers = []peer{
 	{"direct", directName, func(w workload) bool { return w.variant != directUse }, directRound},
 	{"fasthttp", fasthttpName, func(w workload) bool { return w.protocol != h2 && w.direct() }, fasthttpRound},
 	{"socket", socketName, func(w workload) bool { return w.protocol != h2 && w.simple() }, socketRound},
+	{"tripper", tripperName, func(w workload) bool { return w.protocol != h2 && w.simple() && w.target > 0 && w.upload == 0 }, tripperRound},
 	{"h2load", h2loadName, func(w workload) bool { return w.protocol == h2 && w.simple() && w.rate == 0 }, h2loadRound},
 	{"generator", generatorName, func(w workload) bool { return w.rate > 0 && w.direct() }, generatorRound},
 }

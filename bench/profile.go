@@ -7,6 +7,7 @@ import (
 	"runtime/pprof"
 
 	pprofile "github.com/google/pprof/profile"
+
 	"github.com/sluice/sluice/internal/load"
 )
 

@@ -160,12 +160,12 @@ func fullTables(res results) string {
 
 	m.paragraph("## Client CPU per request")
 	m.paragraph("A gain is times less CPU than net/http with enough idle connections. The floor is a bare socket on HTTP/1 and h2load on HTTP/2. In an open loop every figure includes the generator's.")
-	m.table(1, "Workload", "Load", "net/http", "sluice", "Gain", "Target", "Gain over DefaultTransport", "fasthttp's gain", "Floor's gain", "Generator")
+	m.table(1, "Workload", "Load", "net/http", "sluice", "Gain", "Target", "Gain over DefaultTransport", "fasthttp's gain", "Bare RoundTripper's gain", "Floor's gain", "Generator")
 	for _, r := range res.rows {
 		ours := r.of(load.Sluice)
 		m.line("`"+r.name+"`", r.pace(), load.FormatMicros(r.of(load.Baseline).CPUMicros), load.FormatMicros(ours.CPUMicros),
 			"**"+load.FormatGain(ours.Gain)+"**", fmt.Sprintf("%v×: %s", r.goal(), r.verdict()), load.FormatGain(ours.GainOver(r.of(load.Default))),
-			load.FormatGain(r.of(fasthttpName).Gain), load.FormatGain(max(r.of(socketName).Gain, r.of(h2loadName).Gain)), load.FormatMicros(r.of(generatorName).CPUMicros))
+			load.FormatGain(r.of(fasthttpName).Gain), load.FormatGain(r.of(tripperName).Gain), load.FormatGain(max(r.of(socketName).Gain, r.of(h2loadName).Gain)), load.FormatMicros(r.of(generatorName).CPUMicros))
 	}
 
 	m.paragraph("## Throughput and latency")

@@ -19,6 +19,14 @@ import (
 // connection, writes prepared bytes and parses nothing. It has no pool and no
 // deadline for each request.
 func socketRound(ctx context.Context, j *job) (load.Result, error) {
+	return roundOnSockets(ctx, j, func(c *socketCaller) load.Call { return c.call })
+}
+
+func tripperRound(ctx context.Context, j *job) (load.Result, error) {
+	return roundOnSockets(ctx, j, (*socketCaller).callThroughClient)
+}
+
+func roundOnSockets(ctx context.Context, j *job, callOf func(*socketCaller) load.Call) (load.Result, error) {
 	target, err := url.Parse(j.request.URLs[0])
 	if err != nil {
 		return load.Result{}, err
@@ -43,7 +51,7 @@ func socketRound(ctx context.Context, j *job) (load.Result, error) {
 		return conn, nil
 	}
 	return load.Run(ctx, j.plan, load.Client{
-		NewCall: func() load.Call { return newSocketCaller(j.request, target, dial).call },
+		NewCall: func() load.Call { return callOf(newSocketCaller(j.request, target, dial)) },
 		Opened:  func() int64 { return int64(len(conns)) },
 		Close: func() {
 			for _, conn := range conns {
@@ -85,28 +93,38 @@ func newSocketCaller(r *load.Request, target *url.URL, dial func() (net.Conn, er
 	return c
 }
 
-func (c *socketCaller) call(seq uint64) (status int, err error) {
+// exchange sends the message, and returns the response's head and the start of its body.
+func (c *socketCaller) exchange() (head, body []byte, err error) {
 	if c.conn == nil {
 		if c.conn, err = c.dial(); err != nil {
-			return 0, err
+			return nil, nil, err
 		}
 	}
-	var id []byte
-	for _, slot := range c.idSlots {
-		id = load.AppendID(c.message[slot:slot], seq)
-	}
 	if _, err := c.conn.Write(c.message); err != nil {
-		return 0, err
+		return nil, nil, err
 	}
 	n, err := c.conn.Read(c.buffer)
 	if err != nil {
-		return 0, err
+		return nil, nil, err
 	}
 	// Both servers write a head in one piece.
 	head, body, whole := bytes.Cut(c.buffer[:n], []byte("\r\n\r\n"))
 	if !whole || !bytes.HasPrefix(head, []byte("HTTP/1.1 200 ")) {
-		return 0, errors.New("response does not start with the whole head of a 200")
+		return nil, nil, errors.New("response does not start with the whole head of a 200")
 	}
+	return head, body, nil
+}
+
+func (c *socketCaller) call(seq uint64) (status int, err error) {
+	var id []byte
+	for _, slot := range c.idSlots {
+		id = load.AppendID(c.message[slot:slot], seq)
+	}
+	head, body, err := c.exchange()
+	if err != nil {
+		return 0, err
+	}
+	var n int
 	if c.SendID && !bytes.Contains(head, id) {
 		return 0, load.ErrWrongID
 	}

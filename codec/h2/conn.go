@@ -41,10 +41,6 @@ const (
 	initialTableSize = 4096
 )
 
-// lingerTime is how long the last frames get to leave, or to arrive, once a
-// connection is ending.
-const lingerTime = 250 * time.Millisecond
-
 // Config holds the settings of a connection. The sizes must be set, except as noted.
 type Config struct {
 	MaxHeadBytes     int
@@ -141,7 +137,7 @@ func NewConn(wire *socket.Wire, state *tls.ConnectionState, config *Config, owne
 // alertOr returns the TLS alert that explains a failed first write, if the
 // server sent one: in TLS 1.3 it judges our certificate after our handshake has ended.
 func alertOr(wire *socket.Wire, writeErr error) error {
-	defer time.AfterFunc(lingerTime, wire.Abort).Stop()
+	defer time.AfterFunc(socket.LingerTime, wire.Abort).Stop()
 	_, err := wire.Read(make([]byte, 1))
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "remote error" {
 		return err
@@ -181,7 +177,7 @@ func (c *Conn) Close() {
 
 // awaitWriter waits for the writer to send the last frames and close the wire.
 func (c *Conn) awaitWriter() {
-	defer time.AfterFunc(lingerTime, c.wire.Abort).Stop()
+	defer time.AfterFunc(socket.LingerTime, c.wire.Abort).Stop()
 	<-c.writerDone
 	c.mu.Lock()
 	failed := c.outflow.written < c.outflow.taken

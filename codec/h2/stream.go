@@ -11,6 +11,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sluice/sluice/codec"
+	"github.com/sluice/sluice/codec/socket"
 )
 
 // A stream is one request and its response. The connection's lock guards it.
@@ -126,7 +127,7 @@ func (s *stream) Progress() codec.Progress {
 		c.mu.Unlock()
 		select {
 		case <-c.writerDone:
-		case <-time.After(lingerTime):
+		case <-time.After(socket.LingerTime):
 		}
 		c.mu.Lock()
 	}

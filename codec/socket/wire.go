@@ -13,9 +13,9 @@ import (
 // TLSRecordSize is the most data that one TLS record holds.
 const TLSRecordSize = 16 << 10
 
-// lingerTime is how long a connection that is already lost may stay blocked:
-// in TLS's goodbye, or in a read after a write has failed.
-const lingerTime = 250 * time.Millisecond
+// LingerTime is how long the last bytes get to leave, or to arrive, once a
+// connection is ending.
+const LingerTime = 250 * time.Millisecond
 
 // A Wire is a whole connection: a socket and the TLS layers above it. One
 // goroutine may read while another writes.
@@ -139,10 +139,10 @@ func (w *Wire) WriteFailed(err error) {
 	}
 }
 
-// abortIfReadStalls aborts the wire once a single read has lasted lingerTime.
+// abortIfReadStalls aborts the wire once a single read has lasted LingerTime.
 func (w *Wire) abortIfReadStalls() {
 	before := w.reads.Load()
-	time.AfterFunc(lingerTime, func() {
+	time.AfterFunc(LingerTime, func() {
 		switch {
 		case w.Socket.closed.Load():
 		case before%2 == 1 && w.reads.Load() == before:
@@ -159,9 +159,9 @@ func (w *Wire) Close() error {
 		return nil
 	}
 	if own, ok := w.Socket.Conn.(*tls.Conn); ok {
-		defer time.AfterFunc(lingerTime, func() { own.NetConn().Close() }).Stop()
+		defer time.AfterFunc(LingerTime, func() { own.NetConn().Close() }).Stop()
 	} else if w.Layered() {
-		defer time.AfterFunc(lingerTime, w.Abort).Stop()
+		defer time.AfterFunc(LingerTime, w.Abort).Stop()
 	}
 	return w.Conn.Close()
 }
