@@ -98,7 +98,7 @@ func (p *Pool) borrow(ctx context.Context, t *route.Target) (Grant, []route.Rout
 	if co.empty() {
 		return Grant{}, nil, nil
 	}
-	routes, err := p.lookUp(ctx, t)
+	routes, err := p.lookUp(ctx, new(*t)) // a copy, or every request's target would go on the heap
 	if err != nil || p.config.Balance && len(routes) > 1 {
 		return Grant{}, routes, err
 	}
