@@ -133,7 +133,7 @@ func (s *stream) AwaitClose() {
 	if s.upload == nil || s.in.err != nil {
 		return
 	}
-	ended := s.upload.ended
+	ended := s.upload.whenEnded()
 	discard := make([]byte, 512)
 	for ended.Err() == nil {
 		n, err := s.conn.wire.ReadContext(ended, discard)

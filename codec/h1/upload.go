@@ -22,17 +22,15 @@ const (
 // An upload lets the response side follow the goroutine that writes the request.
 type upload struct {
 	framing requestFraming
-	ended   context.Context // done in a final state
-	end     context.CancelFunc
 
 	mu      sync.Mutex
 	state   uploadState
 	changed sync.Cond
+	onEnd   func() // nil until whenEnded
 }
 
 func newUpload(framing requestFraming) *upload {
 	u := &upload{framing: framing}
-	u.ended, u.end = context.WithCancel(context.Background())
 	u.changed.L = &u.mu
 	return u
 }
@@ -46,9 +44,21 @@ func (u *upload) enter(next uploadState) {
 	}
 	u.state = next
 	u.changed.Broadcast()
-	if next >= uploadComplete {
-		u.end()
+	if next >= uploadComplete && u.onEnd != nil {
+		u.onEnd()
 	}
+}
+
+// whenEnded returns a context that is done in a final state. It is for one caller.
+func (u *upload) whenEnded() context.Context {
+	ended, end := context.WithCancel(context.Background())
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.onEnd = end
+	if u.state >= uploadComplete {
+		end()
+	}
+	return ended
 }
 
 func (u *upload) endWrite(err error, next uploadState) {
