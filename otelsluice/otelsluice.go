@@ -48,6 +48,7 @@ func WithMeterProvider(provider metric.MeterProvider) Option {
 // WithMaxServers bounds the number of time series. The first n servers seen
 // keep their server.address and server.port for good; all later ones are
 // added up under the address "_OTHER" and port 0. The default is 100.
+// A collection reports at most ten times n IPs, the ejected ones first.
 func WithMaxServers(n int) Option {
 	return func(c *config) { c.maxServers = n }
 }
@@ -82,15 +83,17 @@ func Instrument(t *sluice.Transport, options ...Option) (stop func() error, err 
 	servers, serversErr := newServerMetrics(meter, labels)
 	totals, totalsErr := newTotalMetrics(meter, labels)
 	failures, failuresErr := newFailureMetrics(meter, labels)
-	if err := errors.Join(serversErr, totalsErr, failuresErr); err != nil {
+	ips, ipsErr := newIPMetrics(meter, labels)
+	if err := errors.Join(serversErr, totalsErr, failuresErr, ipsErr); err != nil {
 		return nil, fmt.Errorf("otelsluice: creating instruments: %w", err)
 	}
 	registration, err := meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		stats := failures.observe(o, t)
 		servers.observe(o, stats.Hosts)
+		ips.observe(o, stats.Hosts)
 		totals.observe(o, stats.Total)
 		return nil
-	}, slices.Concat(servers.observables(), totals.observables(), []metric.Observable{failures.failures})...)
+	}, slices.Concat(servers.observables(), totals.observables(), ips.observables(), []metric.Observable{failures.failures})...)
 	if err != nil {
 		return nil, fmt.Errorf("otelsluice: registering the callback: %w", err)
 	}

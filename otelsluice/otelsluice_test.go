@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -58,6 +59,9 @@ func (r *rig) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	if req.URL.Path == "/held" {
 		<-r.release
 	}
+	if req.Context().Value(http.LocalAddrContextKey).(net.Addr).String() == sickIP+":80" {
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}
 	io.WriteString(w, "ok")
 }
 
@@ -72,9 +76,17 @@ func (l *pipeListener) dial(_ context.Context, _, addr string) (net.Conn, error)
 		return nil, errors.New("the host is down")
 	}
 	client, server := net.Pipe()
-	l.conns <- server
+	l.conns <- dialledConn{server, addr}
 	return client, nil
 }
+
+// A dialledConn tells the server which address it was dialled at.
+type dialledConn struct {
+	net.Conn
+	addr string
+}
+
+func (c dialledConn) LocalAddr() net.Addr { return &net.UnixAddr{Name: c.addr} }
 
 func (l *pipeListener) Accept() (net.Conn, error) {
 	select {
@@ -138,6 +150,13 @@ type series map[string]float64
 
 func (r *rig) want(name string, want series) {
 	r.Helper()
+	if diff := cmp.Diff(want, r.series(name)); diff != "" {
+		r.Errorf("%s (-want +got):\n%s", name, diff)
+	}
+}
+
+func (r *rig) series(name string) series {
+	r.Helper()
 	got := series{}
 	add := func(set attribute.Set, value float64) { got[set.Encoded(attribute.DefaultEncoder())] = value }
 	switch data := r.collect()[name].Data.(type) {
@@ -149,14 +168,16 @@ func (r *rig) want(name string, want series) {
 		for _, point := range data.DataPoints {
 			add(point.Attributes, point.Value)
 		}
+	case metricdata.Gauge[int64]:
+		for _, point := range data.DataPoints {
+			add(point.Attributes, float64(point.Value))
+		}
 	case metricdata.Histogram[float64]:
 		for _, point := range data.DataPoints {
 			add(point.Attributes, point.Sum)
 		}
 	}
-	if diff := cmp.Diff(want, got); diff != "" {
-		r.Errorf("%s (-want +got):\n%s", name, diff)
-	}
+	return got
 }
 
 func server(address string, port int) string {
@@ -366,5 +387,45 @@ func TestFailuresNameTheirServerAndNeverGoDown(t *testing.T) {
 		fetch(r.transport, "http://down.test")
 		fetch(r.transport, "http://down.test:81")
 		r.want("sluice.failures", series{named: 3, other: 1})
+	})
+}
+
+// sickIP answers 503. It is the last of a fleet of twelve.
+const sickIP = "10.0.0.12"
+
+// A fleet resolves every name to that many IPs.
+type fleet int
+
+func (n fleet) LookupNetIP(context.Context, string, string) (ips []netip.Addr, err error) {
+	for i := range byte(n) {
+		ips = append(ips, netip.AddrFrom4([4]byte{10, 0, 0, i + 1}))
+	}
+	return ips, nil
+}
+
+func TestEjectedIPIsNamedWithinTheLimit(t *testing.T) {
+	inBubble(t, 1, func(r *rig) {
+		r.transport.Balance = true
+		r.transport.Resolver = fleet(12)
+		r.instrument(r.transport, otelsluice.WithMaxServers(1))
+		for range 240 {
+			r.start(r.transport, "http://pods.test")
+		}
+		peer := func(ip string) string { return "network.peer.address=" + ip + "," + server("pods.test", 80) }
+		ejected := series{peer(sickIP): 1}
+		for i := 1; i < 10; i++ {
+			ejected[peer(fmt.Sprint("10.0.0.", i))] = 0
+		}
+		r.want("sluice.ip.ejected", ejected)
+		r.want("sluice.ejections", series{"": 1})
+
+		sent := float64(r.transport.Stats().Hosts["http://pods.test:80"].IPs[sickIP+":80"].Requests)
+		got := []float64{r.series("sluice.ip.requests")[peer(sickIP)], r.series("sluice.ip.failures")[peer(sickIP)]}
+		if diff := cmp.Diff([]float64{sent, sent}, got); diff != "" || sent == 0 {
+			r.Errorf("requests and failures of the sick IP, which was sent %v (-want +got):\n%s", sent, diff)
+		}
+
+		r.start(r.transport, "http://beyond-the-limit.test")
+		r.want("sluice.ip.ejected", ejected)
 	})
 }

@@ -56,6 +56,8 @@ func newTotalMetrics(meter metric.Meter, labels *labeler) (*totalMetrics, error)
 				func(c sluice.Counts) int64 { return int64(c.Retries) }},
 			{counter("sluice.leaks", "{response}", "Response bodies that were never closed."),
 				func(c sluice.Counts) int64 { return int64(c.Leaks) }},
+			{counter("sluice.ejections", "{ejection}", "Times that Balance took an IP out of service."),
+				func(c sluice.Counts) int64 { return int64(c.Ejections) }},
 		},
 	}
 	return m, errors.Join(append(errs, waitingErr, waitTimeErr)...)
