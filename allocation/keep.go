@@ -81,7 +81,10 @@ func (a *StreamAllocation) inherit(last *StreamAllocation) {
 	if last.kept {
 		last.kept = false
 		a.inherited = true
-		a.grant = pool.Grant{Conn: last.grant.Conn, Reused: true, HasAlternative: last.grant.HasAlternative}
+		a.grant = last.grant
+		a.grant.Reused = true
+		a.grant.WasIdle = false
+		a.grant.IdleFor = 0
 	}
 }
 
