@@ -5,11 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash/maphash"
-	"net/textproto"
-	"strings"
 	"sync"
 
-	"golang.org/x/net/http/httpguts"
 	"golang.org/x/net/http2/hpack"
 
 	"github.com/sluice/sluice/codec"
@@ -30,48 +27,24 @@ const (
 	maxKeptScratch = 64 << 10
 )
 
-// A token is a decoded name or value, already in the form that http.Header wants.
-type token struct {
-	text    string
-	size    int32 // on the wire, after Huffman decoding
-	invalid bool
-}
-
-type field struct{ name, value token }
-
-func (f *field) size() int { return int(f.name.size) + int(f.value.size) + fieldOverhead }
-
-func nameToken(s string) token {
-	t := token{text: s, size: int32(len(s))}
-	if !strings.HasPrefix(s, ":") {
-		t.invalid = !httpguts.ValidHeaderFieldName(s) || s != strings.ToLower(s)
-		t.text = textproto.CanonicalMIMEHeaderKey(s)
-	}
-	return t
-}
-
-func valueToken(s string) token {
-	return token{text: textproto.TrimString(s), size: int32(len(s)), invalid: !codec.ValidValue(s)}
-}
-
 // staticTable is hpack's, read out by decoding each index in turn.
-var staticTable = sync.OnceValue(func() (table []field) {
+var staticTable = sync.OnceValue(func() (table []codec.Line) {
 	d := hpack.NewDecoder(0, nil)
 	for {
 		fields, err := d.DecodeFull([]byte{indexedBit | byte(len(table)+1)})
 		if err != nil {
 			return table
 		}
-		table = append(table, field{nameToken(fields[0].Name), valueToken(fields[0].Value)})
+		table = append(table, codec.Line{Name: codec.NameToken(fields[0].Name), Value: codec.ValueToken(fields[0].Value)})
 	}
 })
 
 // A decoder decodes header blocks. hpack's own spends most of its time on
 // look-up maps that only an encoder needs. This one keeps a plain ring.
 type decoder struct {
-	static []field
+	static []codec.Line
 
-	ring         []field // the dynamic table; its length is a power of two
+	ring         []codec.Line // the dynamic table; its length is a power of two
 	newest, used int
 	size         int
 	maxSize      int
@@ -90,9 +63,9 @@ var (
 
 // decode appends a block's fields, as many as fit in limit, and returns the
 // size of all. It always reads to the end, to keep the table in step.
-func (d *decoder) decode(fields []field, block []byte, limit int, cache *literals) (_ []field, size int64, err error) {
+func (d *decoder) decode(fields []codec.Line, block []byte, limit int, cache *literals) (_ []codec.Line, size int64, err error) {
 	for len(block) > 0 {
-		var f field
+		var f codec.Line
 		first := block[0]
 		switch {
 		case first&indexedBit != 0:
@@ -119,7 +92,7 @@ func (d *decoder) decode(fields []field, block []byte, limit int, cache *literal
 		if err != nil {
 			return nil, 0, err
 		}
-		size += int64(f.size())
+		size += int64(f.Size())
 		if size <= int64(limit) {
 			fields = append(fields, f)
 		}
@@ -143,30 +116,30 @@ func readInt(b []byte, bits uint) (int, []byte, error) {
 	return full + int(more), b[1+size:], nil
 }
 
-func (d *decoder) at(index int) (field, error) {
+func (d *decoder) at(index int) (codec.Line, error) {
 	age := index - len(d.static) - 1
 	switch {
 	case index == 0 || age >= d.used:
-		return field{}, errBadIndex
+		return codec.Line{}, errBadIndex
 	case age < 0:
 		return d.static[index-1], nil
 	}
 	return *d.entry(age), nil
 }
 
-func (d *decoder) entry(age int) *field { return &d.ring[(d.newest-age)&(len(d.ring)-1)] }
+func (d *decoder) entry(age int) *codec.Line { return &d.ring[(d.newest-age)&(len(d.ring)-1)] }
 
-func (d *decoder) readLiteral(b []byte, bits uint, cache *literals) (f field, rest []byte, err error) {
+func (d *decoder) readLiteral(b []byte, bits uint, cache *literals) (f codec.Line, rest []byte, err error) {
 	index, b, err := readInt(b, bits)
 	switch {
 	case err != nil:
 	case index > 0:
 		f, err = d.at(index)
 	default:
-		f.name, b, err = cache.read(b, cache.names[:], nameToken)
+		f.Name, b, err = cache.read(b, cache.names[:], codec.NameToken)
 	}
 	if err == nil {
-		f.value, b, err = cache.read(b, cache.values[:], valueToken)
+		f.Value, b, err = cache.read(b, cache.values[:], codec.ValueToken)
 	}
 	return f, b, err
 }
@@ -175,17 +148,17 @@ func (d *decoder) readLiteral(b []byte, bits uint, cache *literals) (f field, re
 func (d *decoder) evict(size int) {
 	for d.used > 0 && d.size+size > d.maxSize {
 		d.used--
-		d.size -= d.entry(d.used).size()
+		d.size -= d.entry(d.used).Size()
 	}
 }
 
-func (d *decoder) insert(f field) {
-	d.evict(f.size())
-	if f.size() > d.maxSize {
+func (d *decoder) insert(f codec.Line) {
+	d.evict(f.Size())
+	if f.Size() > d.maxSize {
 		return
 	}
 	if d.used == len(d.ring) {
-		larger := make([]field, max(16, 2*d.used))
+		larger := make([]codec.Line, max(16, 2*d.used))
 		for age := range d.used {
 			larger[d.used-1-age] = *d.entry(age)
 		}
@@ -195,7 +168,7 @@ func (d *decoder) insert(f field) {
 	d.newest = (d.newest + 1) & (len(d.ring) - 1)
 	d.ring[d.newest] = f
 	d.used++
-	d.size += f.size()
+	d.size += f.Size()
 }
 
 // literals remembers decoded strings, since servers such as nginx spell out the
@@ -209,21 +182,21 @@ type literals struct {
 
 type literal struct {
 	encoded string // with its length prefix
-	token
+	codec.Token
 }
 
 // read decodes the string that b starts with, and returns the rest of b.
-func (l *literals) read(b []byte, slots []literal, convert func(string) token) (token, []byte, error) {
+func (l *literals) read(b []byte, slots []literal, convert func(string) codec.Token) (codec.Token, []byte, error) {
 	length, rest, err := readInt(b, 7)
 	if err != nil || length > len(rest) {
-		return token{}, nil, errTruncatedBlock
+		return codec.Token{}, nil, errTruncatedBlock
 	}
 	text := rest[:length]
 	rest = rest[length:]
 	encoded := b[:len(b)-len(rest)]
 	slot := &slots[maphash.Bytes(hashSeed, encoded)&uint64(len(slots)-1)]
 	if slot.encoded == string(encoded) {
-		return slot.token, rest, nil
+		return slot.Token, rest, nil
 	}
 
 	// One string holds the cache's key, if any, and the text.
@@ -236,7 +209,7 @@ func (l *literals) read(b []byte, slots []literal, convert func(string) token) (
 	if b[0]&huffmanBit == 0 {
 		l.scratch.Write(text)
 	} else if _, err := hpack.HuffmanDecode(&l.scratch, text); err != nil {
-		return token{}, nil, err
+		return codec.Token{}, nil, err
 	}
 	both := l.scratch.String()
 	t := convert(both[keySize:])

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"golang.org/x/net/http2/hpack"
+
+	"github.com/sluice/sluice/codec"
 )
 
 const (
@@ -33,7 +35,7 @@ type encoder struct {
 
 // remembered is a field's index, which holds while the table keeps its version.
 type remembered struct {
-	pair
+	codec.Pair
 	version uint32
 	index   [3]byte
 	length  uint8
@@ -59,7 +61,7 @@ func (e *encoder) setPeerTableSize(size uint32) {
 }
 
 // encode appends a header block, which must have a field, to block.
-func (e *encoder) encode(block []byte, fields []pair) []byte {
+func (e *encoder) encode(block []byte, fields []codec.Pair) []byte {
 	e.block = block
 	if missing := min(len(fields), maxRemembered) - len(e.remembered); missing > 0 {
 		e.remembered = append(e.remembered, make([]remembered, missing)...)
@@ -72,7 +74,7 @@ func (e *encoder) encode(block []byte, fields []pair) []byte {
 			e.addWithHpack(f)
 			e.resized = false
 			e.version++
-		case last.version == e.version && last.pair == f:
+		case last.version == e.version && last.Pair == f:
 			e.block = append(e.block, last.index[:last.length]...)
 		case e.seenBefore(f):
 			e.addIndexed(f, last)
@@ -86,8 +88,8 @@ func (e *encoder) encode(block []byte, fields []pair) []byte {
 }
 
 // seenBefore notes f. A wrong answer costs a few bytes and nothing else.
-func (e *encoder) seenBefore(f pair) bool {
-	hash := maphash.String(hashSeed, f.value) + uint64(len(f.name))*31 + uint64(f.name[len(f.name)-1])
+func (e *encoder) seenBefore(f codec.Pair) bool {
+	hash := maphash.String(hashSeed, f.Value) + uint64(len(f.Name))*31 + uint64(f.Name[len(f.Name)-1])
 	mark := uint16(hash>>32) | 1
 	// Each slot holds two marks, so two fields that share one do not push each other out.
 	slot := e.seen[hash%uint64(len(e.seen)/2)*2:]
@@ -99,18 +101,18 @@ func (e *encoder) seenBefore(f pair) bool {
 	return false
 }
 
-func (e *encoder) addWithHpack(f pair) []byte {
+func (e *encoder) addWithHpack(f codec.Pair) []byte {
 	start := len(e.block)
-	e.hpack.WriteField(hpack.HeaderField{Name: strings.ToLower(f.name), Value: f.value})
+	e.hpack.WriteField(hpack.HeaderField{Name: strings.ToLower(f.Name), Value: f.Value})
 	return e.block[start:]
 }
 
 // addIndexed has hpack find f in the table, or put it there.
-func (e *encoder) addIndexed(f pair, memory *remembered) {
+func (e *encoder) addIndexed(f codec.Pair, memory *remembered) {
 	written := e.addWithHpack(f)
 	switch {
 	case written[0]&indexedBit != 0 && len(written) <= len(memory.index):
-		*memory = remembered{pair: f, version: e.version, length: uint8(len(written))}
+		*memory = remembered{Pair: f, version: e.version, length: uint8(len(written))}
 		copy(memory.index[:], written)
 	case written[0]&(indexedBit|insertBit) == insertBit:
 		e.version++
@@ -118,24 +120,24 @@ func (e *encoder) addIndexed(f pair, memory *remembered) {
 }
 
 // addLiteral spells a field out, and leaves the table alone (RFC 7541, section 6.2.2).
-func (e *encoder) addLiteral(f pair) {
+func (e *encoder) addLiteral(f codec.Pair) {
 	e.block = append(e.block, 0)
-	e.block = appendLength(e.block, 0, len(f.name))
-	for _, c := range []byte(f.name) {
+	e.block = appendLength(e.block, 0, len(f.Name))
+	for _, c := range []byte(f.Name) {
 		if 'A' <= c && c <= 'Z' {
 			c += 'a' - 'A'
 		}
 		e.block = append(e.block, c)
 	}
-	if len(f.value) > maxPlainString {
-		if size := int(hpack.HuffmanEncodeLength(f.value)); size < len(f.value) {
+	if len(f.Value) > maxPlainString {
+		if size := int(hpack.HuffmanEncodeLength(f.Value)); size < len(f.Value) {
 			e.block = appendLength(e.block, huffmanBit, size)
-			e.block = hpack.AppendHuffmanString(e.block, f.value)
+			e.block = hpack.AppendHuffmanString(e.block, f.Value)
 			return
 		}
 	}
-	e.block = appendLength(e.block, 0, len(f.value))
-	e.block = append(e.block, f.value...)
+	e.block = appendLength(e.block, 0, len(f.Value))
+	e.block = append(e.block, f.Value...)
 }
 
 // appendLength appends the integer that starts a string (RFC 7541, section 5.2).

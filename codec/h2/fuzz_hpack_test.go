@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"golang.org/x/net/http2/hpack"
+
+	"github.com/sluice/sluice/codec"
 )
 
 // blockEnd separates the blocks in FuzzHeaderDecoder's input.
@@ -74,8 +76,8 @@ func FuzzHeaderDecoder(f *testing.F) {
 			for _, f := range want {
 				size -= int64(f.Size())
 			}
-			same := func(got field, want hpack.HeaderField) bool {
-				return got == field{nameToken(want.Name), valueToken(want.Value)} && got.value.text == textproto.TrimString(want.Value)
+			same := func(got codec.Line, want hpack.HeaderField) bool {
+				return got == codec.Line{Name: codec.NameToken(want.Name), Value: codec.ValueToken(want.Value)} && got.Value.Text == textproto.TrimString(want.Value)
 			}
 			if size != 0 || !slices.EqualFunc(got, want, same) {
 				t.Fatalf("block %x: got %v, want %v; the sizes differ by %d", block, got, want, size)
@@ -99,20 +101,20 @@ func FuzzHeaderEncoder(f *testing.F) {
 	f.Fuzz(func(t *testing.T, program []byte, text string, ownLimit uint16) {
 		ours, theirs := newEncoder(int(ownLimit)), hpack.NewDecoder(initialTableSize, nil)
 		values := []string{"GET", "/", "", "gzip, deflate", text}
-		var fields []pair
+		var fields []codec.Pair
 		for _, op := range append(slices.Clone(program), endBlock) {
 			if op < endBlock {
 				value := fmt.Sprint(text, op)
 				if i := int(op) / len(names); i < len(values) {
 					value = values[i]
 				}
-				fields = append(fields, pair{names[int(op)%len(names)], value})
+				fields = append(fields, codec.Pair{Name: names[int(op)%len(names)], Value: value})
 				continue
 			}
 			if len(fields) > 0 {
 				got, err := decodeWithHpack(theirs, ours.encode(nil, fields))
-				same := func(got hpack.HeaderField, want pair) bool {
-					return got == hpack.HeaderField{Name: strings.ToLower(want.name), Value: want.value}
+				same := func(got hpack.HeaderField, want codec.Pair) bool {
+					return got == hpack.HeaderField{Name: strings.ToLower(want.Name), Value: want.Value}
 				}
 				if err != nil || !slices.EqualFunc(got, fields, same) {
 					t.Fatalf("sent %q, and hpack read %v with error %v", fields, got, err)

@@ -59,7 +59,7 @@ type streamOutflow struct {
 type write struct {
 	data    []byte
 	last    bool
-	trailer []pair
+	trailer []codec.Pair
 }
 
 func (w *write) pending() bool { return len(w.data) > 0 || w.last }
@@ -240,7 +240,7 @@ func (s *stream) WriteBody(p []byte) error { return s.send(write{data: p}) }
 
 // WriteLast implements [codec.Stream].
 func (s *stream) WriteLast(p []byte, trailer []codec.Field) error {
-	return s.send(write{data: p, last: true, trailer: appendFields(nil, trailer)})
+	return s.send(write{data: p, last: true, trailer: codec.AppendFields(nil, trailer)})
 }
 
 // send waits until the writer has copied w. It waits for the last piece to be
@@ -253,7 +253,7 @@ func (s *stream) send(w write) error {
 	f := &s.outflow
 	c.mu.Lock()
 	defer c.unlock()
-	if !c.peer.takesHead(listSize(w.trailer)) {
+	if !c.peer.takesHead(codec.ListSize(w.trailer)) {
 		s.resetLocked(http2.ErrCodeCancel, errHeadOverLimit)
 	}
 	f.write = w

@@ -32,7 +32,7 @@ type reader struct {
 type workspace struct {
 	in       *bufio.Reader
 	framer   *http2.Framer // reads from in
-	fields   []field
+	fields   []codec.Line
 	literals literals
 }
 
@@ -200,12 +200,12 @@ func (r *reader) onBlock(frame http2.FrameHeader, block []byte) error {
 	if err != nil {
 		return c.blame(frame.StreamID, connError{http2.ErrCodeCompression, err})
 	}
-	var h head
+	var h codec.Head
 	if size > int64(limit) {
 		err = codec.HeadTooLarge(limit)
 	} else {
-		h, err = buildHead(fields)
-		h.size = int(size)
+		h, err = codec.BuildHead(fields)
+		h.Size = int(size)
 	}
 	r.fields = nil
 	if len(block) <= socket.TLSRecordSize && len(fields) <= maxKeptFields {

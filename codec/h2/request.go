@@ -2,37 +2,16 @@ package h2
 
 import (
 	"context"
-	"errors"
 	"math"
-	"net/http"
-	"net/textproto"
-	"strconv"
 	"strings"
 	"sync"
-
-	"golang.org/x/net/http/httpguts"
 
 	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
 )
 
-const (
-	// fieldOverhead is what HPACK adds to a field's size (RFC 7541, section 4.1).
-	fieldOverhead = 32
-	// maxPayload is the largest body that is queued with its head.
-	maxPayload = 64 << 10
-)
-
-// A pair is a field to send. Its name is lowered when it is encoded.
-type pair struct{ name, value string }
-
-// listSize returns the size that SETTINGS_MAX_HEADER_LIST_SIZE limits.
-func listSize(fields []pair) (size int) {
-	for _, f := range fields {
-		size += len(f.name) + len(f.value) + fieldOverhead
-	}
-	return size
-}
+// maxPayload is the largest body that is queued with its head.
+const maxPayload = 64 << 10
 
 func (p *peerSettings) takesHead(size int) bool {
 	return p.headLimit == 0 || int64(size) <= p.headLimit
@@ -40,7 +19,7 @@ func (p *peerSettings) takesHead(size int) bool {
 
 // A message is a copy of what Open sends: the head, and perhaps a small body.
 type message struct {
-	fields []pair
+	fields []codec.Pair
 	size   int            // of the fields
 	body   *buffer.Buffer // nil if there is none, or the caller uploads it
 	whole  bool           // nothing follows it
@@ -50,11 +29,11 @@ var messages = sync.Pool{New: func() any { return new(message) }}
 
 func newMessage(req *codec.Request) (*message, error) {
 	m := messages.Get().(*message)
-	fields, err := appendRequest(m.fields, req)
+	fields, err := codec.AppendRequest(m.fields, req, "Go-http-client/2.0")
 	if err != nil {
 		return nil, err
 	}
-	*m = message{fields: fields, size: listSize(fields), whole: !req.HasBody}
+	*m = message{fields: fields, size: codec.ListSize(fields), whole: !req.HasBody}
 	if n := len(req.Payload); 0 < n && n <= maxPayload && req.Trailers == "" {
 		m.body = chunkOf(req.Payload)
 		m.whole = true
@@ -91,7 +70,7 @@ func (c *Conn) Open(ctx context.Context, req *codec.Request) (codec.Stream, bool
 	// The hook runs before there is a stream, so that a panic in it leaks none.
 	if req.Trace != nil && req.Trace.WroteHeaderField != nil {
 		for _, f := range m.fields {
-			req.Trace.WroteHeaderField(strings.ToLower(f.name), []string{f.value})
+			req.Trace.WroteHeaderField(strings.ToLower(f.Name), []string{f.Value})
 		}
 	}
 	s := newStream(c, req)
@@ -147,72 +126,4 @@ func (c *Conn) admitLocked(ctx context.Context, m *message) error {
 		return errHeadOverLimit
 	}
 	return nil
-}
-
-// appendRequest lists req's fields as RFC 9113, section 8.3.1, has them.
-func appendRequest(fields []pair, req *codec.Request) ([]pair, error) {
-	if req.Authority == "" {
-		return nil, codec.ErrInvalidHost
-	}
-	fields = append(fields, pair{":authority", req.Authority}, pair{":method", req.Method})
-	if req.Method != http.MethodConnect {
-		path := req.Path
-		if path[0] != '/' && path != "*" {
-			// An opaque URL may spell out its origin.
-			path = strings.TrimPrefix(path, req.Scheme+"://"+req.Authority)
-			if !strings.HasPrefix(path, "/") {
-				return nil, errors.New("http2: invalid request :path from URL.Opaque")
-			}
-		}
-		if req.HasQuery {
-			path += "?" + req.Query
-		}
-		fields = append(fields, pair{":path", path}, pair{":scheme", req.Scheme})
-	}
-	if req.Trailers != "" && req.HasBody {
-		fields = append(fields, pair{"trailer", req.Trailers})
-	}
-	fields = appendFields(fields, req.Fields)
-	if req.SendsLength() {
-		fields = append(fields, pair{"content-length", strconv.FormatInt(req.Length, 10)})
-	}
-	if req.AcceptEncoding != "" {
-		fields = append(fields, pair{"accept-encoding", req.AcceptEncoding})
-	}
-	if req.ProxyAuth != "" {
-		fields = append(fields, pair{"proxy-authorization", req.ProxyAuth})
-	}
-	if agent := req.Agent("Go-http-client/2.0"); agent != "" {
-		fields = append(fields, pair{"user-agent", agent})
-	}
-	return fields, nil
-}
-
-// appendFields leaves out what concerns only an HTTP/1 connection (section
-// 8.2.2), and splits cookies so that each compresses alone (section 8.2.3).
-func appendFields(fields []pair, from []codec.Field) []pair {
-	for _, f := range from {
-		name := f.Name
-		switch {
-		case codec.Is(name, "Connection"), codec.Is(name, "Proxy-Connection"), codec.Is(name, "Keep-Alive"), codec.Is(name, "Upgrade"):
-		case codec.Is(name, "Te"):
-			if httpguts.HeaderValuesContainsToken(f.Values, "trailers") {
-				fields = append(fields, pair{"te", "trailers"})
-			}
-		case codec.Is(name, "Cookie"):
-			for _, value := range f.Values {
-				for crumb := range strings.SplitSeq(value, ";") {
-					crumb = textproto.TrimString(crumb)
-					if crumb != "" {
-						fields = append(fields, pair{"cookie", crumb})
-					}
-				}
-			}
-		default:
-			for _, value := range f.Values {
-				fields = append(fields, pair{name, textproto.TrimString(value)})
-			}
-		}
-	}
-	return fields
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"io"
 	"net/http"
-	"strconv"
 	"sync"
 	"time"
 
@@ -33,10 +32,10 @@ type stream struct {
 	inflow   streamInflow
 	outflow  streamOutflow
 
-	interim     []head // 1xx heads that the caller has not yet read
+	interim     []codec.Head // 1xx heads that the caller has not yet read
 	interimSize int
-	final       head // its status is zero until it arrives
-	empty       bool // the final head ended the response
+	final       codec.Head // its status is zero until it arrives
+	empty       bool       // the final head ended the response
 	body        body
 	trailer     http.Header
 }
@@ -137,14 +136,6 @@ func (s *stream) Progress() codec.Progress {
 	return s.progress
 }
 
-var statusLines = sync.OnceValue(func() *[1000]string {
-	var lines [1000]string
-	for code := range lines {
-		lines[code] = strconv.Itoa(code) + " " + http.StatusText(code)
-	}
-	return &lines
-})
-
 // ReadHead implements [codec.Stream].
 func (s *stream) ReadHead(resp *http.Response, limit int) (int, error) {
 	h, err := s.nextHead()
@@ -155,20 +146,16 @@ func (s *stream) ReadHead(resp *http.Response, limit int) (int, error) {
 		s.firstByte()
 		s.firstByte = nil
 	}
-	if h.size > limit {
+	if h.Size > limit {
 		return 0, codec.HeadTooLarge(s.conn.config.MaxHeadBytes)
 	}
 	resp.Proto = "HTTP/2.0"
 	resp.ProtoMajor = 2
-	resp.StatusCode = h.status
-	resp.Status = statusLines()[h.status]
-	resp.Header = h.header
-	resp.Trailer = h.trailerKeys
-	resp.ContentLength = h.length
-	return h.size, nil
+	h.Fill(resp)
+	return h.Size, nil
 }
 
-func (s *stream) nextHead() (head, error) {
+func (s *stream) nextHead() (codec.Head, error) {
 	s.conn.mu.Lock()
 	defer s.conn.mu.Unlock()
 	for {
@@ -176,12 +163,12 @@ func (s *stream) nextHead() (head, error) {
 		case len(s.interim) > 0:
 			h := s.interim[0]
 			s.interim = s.interim[1:]
-			s.interimSize -= h.size
+			s.interimSize -= h.Size
 			return h, nil
-		case s.final.status != 0:
+		case s.final.Status != 0:
 			return s.final, nil
 		case s.state == closed:
-			return head{}, s.err
+			return codec.Head{}, s.err
 		}
 		s.readable.Wait()
 	}

@@ -250,7 +250,7 @@ func (b *batch) addWrite(e *encoder, t *turn) {
 }
 
 // addBlock adds a header block in as many frames as it needs.
-func (b *batch) addBlock(e *encoder, id uint32, fields []pair, endStream bool) {
+func (b *batch) addBlock(e *encoder, id uint32, fields []codec.Pair, endStream bool) {
 	b.block = e.encode(b.block[:0], fields)
 	block := b.block
 	kind := http2.FrameHeaders
