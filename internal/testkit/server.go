@@ -17,6 +17,9 @@ import (
 // loopback port and a certificate for ServerNames.
 func StartServer(t testing.TB, m Mode, handler http.HandlerFunc, options ...func(*httptest.Server)) *httptest.Server {
 	t.Helper()
+	if m == H3 {
+		t.Skip("only a Fixture speaks HTTP/3")
+	}
 	s := &httptest.Server{
 		Config:      &http.Server{Handler: handler, Protocols: m.Protocols(), ErrorLog: log.New(io.Discard, "", 0)},
 		EnableHTTP2: m == H2,
@@ -70,6 +73,9 @@ type Fixture struct {
 // NewFixture is StartServer and NewTransport together.
 func NewFixture(t testing.TB, m Mode, handler http.HandlerFunc, options ...func(*httptest.Server)) *Fixture {
 	t.Helper()
+	if m == H3 {
+		return HTTP3(t, handler, options...)
+	}
 	s := StartServer(t, m, handler, options...)
 	tr := NewTransport(t, m)
 	return &Fixture{URL: s.URL, Server: s, Transport: tr, Client: &http.Client{Transport: Via(tr)}}
