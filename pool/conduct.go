@@ -117,6 +117,8 @@ func (b *balancer) judge(g *Grant, result *Result, now instant) {
 	case head.Status >= http.StatusInternalServerError:
 		l.conduct.failures++
 		count(failure, true, true)
+	case result.Ending == BrokenOff && g.Conn.alternative:
+		conclusive = false // the IP's ordinary connections may be sound
 	case result.Ending.isFailure(now-g.at, usual):
 		l.conduct.failures++
 		count(failure, true, beganSince(l.conduct.tallies[failure].blamedBefore))

@@ -232,3 +232,22 @@ func TestAlternativeIsRefusedTwiceOrLate(t *testing.T) {
 		}
 	}
 }
+
+func TestBrokenAlternativeIsNotHeldAgainstItsIP(t *testing.T) {
+	f := newToyFixture(t, H2)
+	f.Transport.Balance = true
+	f.wantProto("/?toy=1", "HTTP/2.0")
+	conn := new(toyConn)
+	conn.broken.Store(true)
+	Await(t, f.dials).outcome <- conn
+	f.awaitDialEnd()
+	f.wantProto("/", "HTTP/2.0")
+	var requests, failures uint64
+	for _, ip := range f.Transport.Stats().Hosts[f.URL].IPs {
+		requests += ip.Requests
+		failures += ip.Failures
+	}
+	if requests != 3 || failures != 0 {
+		t.Errorf("got %d attempts and %d failures, want 3 and none", requests, failures)
+	}
+}
