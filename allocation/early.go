@@ -110,10 +110,43 @@ func (u *upload) hasBytesLeft() bool { return u.sent.Load() < u.length }
 // hasEndInSight reports whether it is known how much of the body is left to send.
 func (u *upload) hasEndInSight() bool { return u.is(finishing) || u.hasBytesLeft() }
 
+// awaitsCaller reports whether the upload is in the request body's Read.
+func (u *upload) awaitsCaller() bool { return u.source != nil && u.source.is(reading) }
+
+// movesDuring waits for d, or until the upload is over, and reports whether it is still under way.
+func (u *upload) movesDuring(d time.Duration) bool {
+	before := u.progress()
+	return !closedWithin(u.over, d) && u.progress() != before
+}
+
+// isQuiet recognises a stream that is probably fed by the goroutine that closes
+// the response, so that to wait for it would be in vain.
+func (u *upload) isQuiet() bool {
+	return u.awaitsCaller() && (u.sent.Load() == 0 || u.a.info.Multiplexed && !u.movesDuring(grace))
+}
+
+// maxLinger is how long Close waits for a stream that may have no end.
+const maxLinger = 10 * time.Second
+
+// linger holds up Close while the upload moves, since its caller is about to
+// cancel the context or close the file.
+func (u *upload) linger() {
+	if u.length < 0 && !u.isQuiet() {
+		for range maxLinger / patience {
+			if !u.movesDuring(patience) {
+				return
+			}
+		}
+	}
+	if u.hasEndInSight() {
+		u.waitWhileMoving(patience)
+	}
+}
+
 // endUpload is for a whole response that its caller closes. After that the
-// caller may reuse the request body, so the upload must end now. One with an
-// end in sight is waited for. It returns an error if the server has accepted a
-// request whose body it will not get.
+// caller may reuse the request body, so the upload is waited for, and then
+// stopped unless it is the caller who holds it back. It returns an error if the
+// server has accepted a request whose body it will not get.
 func (a *StreamAllocation) endUpload() error {
 	u := a.upload
 	if u == nil || !u.isAccepted() {
@@ -122,10 +155,9 @@ func (a *StreamAllocation) endUpload() error {
 	if !u.hasEndInSight() {
 		closedWithin(u.over, grace) // which may bring it into sight
 	}
-	if u.hasEndInSight() {
-		u.waitWhileMoving(patience)
-	}
-	callerHoldsBack := u.hasBytesLeft() && u.source != nil && u.source.is(reading)
+	u.linger()
+	// On HTTP/2, closing the response is how a two-way stream is ended.
+	callerHoldsBack := u.awaitsCaller() && (u.hasBytesLeft() || u.length < 0 && !a.info.Multiplexed)
 	if isClosed(u.over) || callerHoldsBack {
 		u.leaveRunning()
 	} else {
@@ -176,9 +208,7 @@ func (b emptyBody) Close() error {
 		// With net/http, the caller's bytes are free for reuse from here on.
 		return u.a.endUpload()
 	}
-	if u.hasEndInSight() {
-		u.waitWhileMoving(patience) // since the caller is about to cancel the context, or close the file
-	}
+	u.linger()
 	u.leaveRunning()
 	return u.loss()
 }

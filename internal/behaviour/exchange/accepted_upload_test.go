@@ -56,6 +56,46 @@ func TestAcceptedUploadFinishesThoughTheResponseIsClosed(t *testing.T) {
 	}
 }
 
+// An *os.File that is given to http.Post is such a stream.
+func TestAcceptedStreamOfUnknownLengthFinishes(t *testing.T) {
+	payload := Noise(2 << 20)
+	for _, reply := range []string{"", "early"} {
+		t.Run(reply, func(t *testing.T) {
+			EachMedium(t, Bubbles, func(t *testing.T, m Medium) {
+				got := make(chan string, 1)
+				report := func(c *PeerConn) { got <- DigestOf(string(c.Request.Body)) }
+				p := StartPeer(t, m, PeerScript{acceptAtTheHead(reply), Pause(time.Millisecond), TakeBodySlowly(32<<10, 50*time.Millisecond), report})
+				req, cancel := p.Cancellable(http.MethodPost, "/", SpyOn(payload))
+				res := p.RoundTrip(req).Response
+				AssertEqual(t, "reply", string(Must(io.ReadAll(res.Body))), reply)
+				if err := res.Body.Close(); err != nil {
+					t.Error(err)
+				}
+				cancel()
+				AssertEqual(t, "upload", Await(t, got), DigestOf(payload))
+			})
+		})
+	}
+}
+
+func TestClosingAWholeHTTP1ResponseLeavesAQuietStreamRunning(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := StartPeer(t, H1Bubble, PeerScript{acceptAtTheHead("early"), HandOver})
+		body, feed := io.Pipe()
+		res := p.RoundTrip(p.Request(http.MethodPost, "/", body)).Response
+		AssertEqual(t, "reply", string(Must(io.ReadAll(res.Body))), "early")
+		if err := res.Body.Close(); err != nil {
+			t.Error(err)
+		}
+		time.Sleep(10 * time.Second)
+		io.WriteString(feed, "late")
+		feed.Close()
+		c := p.Accept()
+		c.Play(TakeBody)
+		AssertEqual(t, "upload", []any{string(c.Request.Body), c.Request.Complete}, []any{"late", true})
+	})
+}
+
 func TestClosingAnEmptyResponseLeavesAStreamRunning(t *testing.T) {
 	for _, timeout := range []time.Duration{0, 20 * time.Second} {
 		EachMedium(t, Bubbles, func(t *testing.T, m Medium) {
@@ -106,7 +146,7 @@ func TestCloseReportsAnAcceptedUploadThatWasCut(t *testing.T) {
 		want   string
 	}{
 		"the server stops reading": {HandOver, 1 << 30, func() io.Reader { return EndlessUpload{} }, cut},
-		"no end is in sight":       {TakeBodySlowly(32<<10, time.Millisecond), -1, func() io.Reader { return EndlessUpload{} }, cut},
+		"no end is in sight":       {TakeBodySlowly(32<<10, 50*time.Millisecond), -1, func() io.Reader { return EndlessUpload{} }, cut},
 		"the body fails":           {TakeBody, 10, func() io.Reader { return &slowReader{500 * time.Millisecond, iotest.ErrReader(failure)} }, failure.Error()},
 	} {
 		t.Run(name, func(t *testing.T) {
