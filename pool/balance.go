@@ -60,7 +60,10 @@ func (b *balancer) lookUp(ctx context.Context) {
 	b.cancelLookup = cancel
 	go func() {
 		defer cancel()
-		routes, err := h.pool.lookUp(ctx, &h.target)
+		t := h.target
+		t.Tracker = new(route.Tracker)
+		routes, err := h.pool.lookUp(ctx, &t)
+		h.emitMishaps(t.Tracker, 0) // which the DNS cache has covered up
 		if err != nil && ctx.Err() != context.Canceled {
 			h.pool.emit(Event{Kind: LookupFailed, Address: h.target.Address, Err: err})
 		}

@@ -272,7 +272,7 @@ func (d *dial) run(ctx context.Context, t *route.Target, c *Conn, oldRoutes bool
 	took := time.Since(h.epoch) - d.started
 	if err == nil {
 		c.multiplexed = c.Codec.Info().Multiplexed
-		d.emitMishaps(took)
+		h.emitMishaps(&d.tracker, took)
 		p.emit(Event{Kind: Opened, Address: t.Address, Conn: c, Duration: took})
 	} else if ctx.Err() == nil {
 		p.emit(d.failure(err, took))

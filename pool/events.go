@@ -58,13 +58,13 @@ func (d *dial) failure(err error, took time.Duration) Event {
 	return e
 }
 
-// emitMishaps reports what a dial has survived.
-func (d *dial) emitMishaps(took time.Duration) {
-	for _, m := range d.tracker.Mishaps() {
-		e := Event{Kind: RouteFailed, Address: d.host.target.Address, Peer: m.Peer, Duration: took, Err: m.Err}
+// emitMishaps reports what a dial or a look-up has survived.
+func (h *host) emitMishaps(tracker *route.Tracker, took time.Duration) {
+	for _, m := range tracker.Mishaps() {
+		e := Event{Kind: RouteFailed, Address: h.target.Address, Peer: m.Peer, Duration: took, Err: m.Err}
 		if m.Phase == codec.PhaseDNS {
 			e.Kind = LookupFailed
 		}
-		d.host.pool.emit(e)
+		h.pool.emit(e)
 	}
 }

@@ -16,6 +16,8 @@ import (
 
 const maxCachedNames = 16 << 10
 
+var errSlowDNS = errors.New("sluice: DNS has not answered yet, so its last answer is used")
+
 // A DNSCache keeps look-ups for a while, and the last answer for as long as DNS
 // is down. It is safe for concurrent use.
 type DNSCache struct {
@@ -78,6 +80,7 @@ func (d *Dialer) ipsOf(ctx context.Context, t *Target, host string) ([]netip.Add
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	case <-slow:
+		t.trackMishap(codec.PhaseDNS, nil, errSlowDNS)
 		return last.ips, nil
 	case <-l.done:
 	}

@@ -112,17 +112,20 @@ func TestDeadIPAmongSeveralIsNamed(t *testing.T) {
 }
 
 func TestFailedLookupUnderBalanceIsAnEvent(t *testing.T) {
-	EachSim(t, func(t *testing.T, n *SimNet) {
-		n.Transport.Balance = true
-		n.Get("a")
-		down := errors.New("DNS is down")
-		n.DNS.FailWith(down)
-		n.Sleep(5 * time.Second)
-		n.Get("a")
-		events := eventsOf(n, sluice.LookupFailed)
-		MustEqual(t, "events", len(events), 1)
-		AssertErrorIs(t, events[0].Err, down)
-	})
+	for _, ttl := range []time.Duration{0, time.Second} {
+		EachSim(t, func(t *testing.T, n *SimNet) {
+			n.Transport.Balance = true
+			n.Transport.DNSCacheTTL = ttl
+			n.Get("a")
+			down := errors.New("DNS is down")
+			n.DNS.FailWith(down)
+			n.Sleep(5 * time.Second)
+			n.Get("a")
+			events := eventsOf(n, sluice.LookupFailed)
+			MustEqual(t, "events", len(events), 1)
+			AssertErrorIs(t, events[0].Err, down)
+		})
+	}
 }
 
 func TestBrokenConnectionsEventHasItsError(t *testing.T) {

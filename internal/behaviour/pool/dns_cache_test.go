@@ -83,6 +83,7 @@ func TestDNSCacheRidesOutAnOutage(t *testing.T) {
 		n.Sleep(300 * time.Millisecond)
 		MustEqual(t, "reached the server while DNS is silent", silent.On() != 0, true)
 		silent.Finish()
+		MustEqual(t, "events with the silence", len(eventsOf(n, sluice.LookupFailed)), 2)
 	})
 }
 
