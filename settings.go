@@ -276,6 +276,7 @@ func (t *Transport) http2Config() h2.Config {
 		PingInterval:     h2Config.SendPingTimeout,
 		PingTimeout:      positiveOr(h2Config.PingTimeout, defaultPingTimeout),
 		WriteByteTimeout: h2Config.WriteByteTimeout,
+		ShortWrites:      t.BodyIdleTimeout > 0,
 		CountError:       h2Config.CountError,
 	}
 }

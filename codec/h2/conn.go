@@ -52,6 +52,7 @@ type Config struct {
 	PingInterval     time.Duration // zero means that silence never ends the connection
 	PingTimeout      time.Duration
 	WriteByteTimeout time.Duration
+	ShortWrites      bool // so that Uptake moves on a connection that shows only finished writes
 	CountError       func(kind string)
 }
 
@@ -208,7 +209,7 @@ func (c *Conn) fail(err error) {
 	case c.goAway != nil:
 		err = c.goAway.closedError()
 		kind = "read_frame_eof"
-	case c.state == connBroken && (err == io.EOF || errors.Is(err, net.ErrClosed)):
+	case c.state == connBroken && errors.Is(err, net.ErrClosed):
 		err = c.err
 	case err == io.EOF:
 		why = codec.ByServer

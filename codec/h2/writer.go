@@ -2,6 +2,7 @@ package h2
 
 import (
 	"encoding/binary"
+	"math"
 	"runtime"
 	"sync"
 	"time"
@@ -187,8 +188,11 @@ func (b *batch) wakeUploadersLocked(written bool) {
 // send writes p to the wire.
 func (c *Conn) send(p []byte) (sent int, err error) {
 	timeout := c.config.WriteByteTimeout
-	if timeout <= 0 {
+	if timeout <= 0 && !c.config.ShortWrites {
 		return c.wire.Write(p)
+	}
+	if timeout <= 0 {
+		timeout = math.MaxInt64
 	}
 	// TLS cannot resume after a deadline, so progress is measured by the record.
 	stalled := time.AfterFunc(timeout, func() {
