@@ -111,7 +111,10 @@ func (d *Dialer) addProxies(t *Target, proxies []*url.URL) error {
 }
 
 // forwardsVia reports whether proxy, which may be nil, takes t's requests with no tunnel.
-func (t *Target) forwardsVia(proxy *url.URL) bool { return !t.TLS && proxy != nil && !isSOCKS(proxy) }
+func (t *Target) forwardsVia(proxy *url.URL) bool { return !t.TLS && forwards(proxy) }
+
+// forwards reports whether proxy, which may be nil, takes plain HTTP requests with no tunnel.
+func forwards(proxy *url.URL) bool { return proxy != nil && !isSOCKS(proxy) }
 
 func (d *Dialer) forecast(t *Target) Forecast {
 	switch {

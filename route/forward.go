@@ -26,7 +26,6 @@ const (
 // Squid 5 among them, hang on a connection whose long body they have refused.
 type Forwarding struct {
 	logins        *signin.Memory
-	target        *Target
 	signsInItself bool // the request has a Proxy-Authorization
 	rounds        int
 
@@ -55,7 +54,7 @@ func (d *Dialer) Forwarding(t *Target, head *codec.Request) (*Forwarding, error)
 	if head.Authority == "" {
 		return nil, codec.ErrInvalidHost
 	}
-	f := &Forwarding{logins: d.Logins, target: t, signsInItself: slices.ContainsFunc(head.Fields, isProxyAuthorization)}
+	f := &Forwarding{logins: d.Logins, signsInItself: slices.ContainsFunc(head.Fields, isProxyAuthorization)}
 	t.OwnLogin = f.signsInItself && d.Logins.SignsConnections()
 	return f, nil
 }
@@ -75,7 +74,7 @@ func (f *Forwarding) Fit(ctx context.Context, original *codec.Request, r Route, 
 	}
 	f.head = *original
 	head := &f.head
-	head.ViaProxy = f.target.forwardsVia(r.Proxy)
+	head.ViaProxy = forwards(r.Proxy)
 	switch {
 	case !head.ViaProxy:
 		f.login = nil
