@@ -70,7 +70,8 @@ func (c *fasthttpCaller) call(seq uint64) (status int, err error) {
 	}
 	body := c.resp.Body()
 	if string(c.resp.Header.ContentEncoding()) == "gzip" {
-		if c.decoded, err = fasthttp.AppendGunzipBytes(c.decoded[:0], body); err != nil {
+		c.decoded, err = fasthttp.AppendGunzipBytes(c.decoded[:0], body)
+		if err != nil {
 			return 0, err
 		}
 		body = c.decoded

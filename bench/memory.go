@@ -70,7 +70,8 @@ func idleCost(ctx context.Context, t *trial) ([]float64, error) {
 	in, responses := new(receiver), make([]*http.Response, conns)
 	bytesBefore, goroutinesBefore := footprint()
 	for i := range responses {
-		if responses[i], err = t.transport.RoundTrip(req); err != nil {
+		responses[i], err = t.transport.RoundTrip(req)
+		if err != nil {
 			return nil, err
 		}
 	}

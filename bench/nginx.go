@@ -83,7 +83,8 @@ func withHost(addr, host string) string {
 
 func (r *rig) startNginx(launcher []string) error {
 	var err error
-	if r.nginx, err = freeAddresses(); err != nil {
+	r.nginx, err = freeAddresses()
+	if err != nil {
 		return err
 	}
 	locations, err := r.locations()
@@ -178,7 +179,8 @@ func (r *rig) locations() ([]string, error) {
 		}
 		directives = append(directives, fmt.Sprintf("location %s { %s }", res.path(), handler))
 		if res.style == delayed || res.style == afterUpload {
-			if handler, err = r.handler(resource{plain, res.size}); err != nil {
+			handler, err = r.handler(resource{plain, res.size})
+			if err != nil {
 				return nil, err
 			}
 			directives = append(directives, fmt.Sprintf("location @%s { %s }", res.path(), handler))

@@ -41,14 +41,16 @@ func startRig(o *options) (*rig, error) {
 }
 
 func (r *rig) start() (err error) {
-	if r.nginxBin, err = findNginx(); err != nil {
+	r.nginxBin, err = findNginx()
+	if err != nil {
 		return err
 	}
 	needsH2load := r.hasPeer(h2loadName) || slices.ContainsFunc(r.workloads, func(w workload) bool { return w.via == proxyProcess })
 	if _, err := exec.LookPath("h2load"); err != nil && needsH2load {
 		return errors.New("h2load is missing: run `apt-get install nghttp2-client`, or do without it in -peers and the proxy-process rows")
 	}
-	if r.cores, err = allowedCores(); err != nil {
+	r.cores, err = allowedCores()
+	if err != nil {
 		return err
 	}
 	if len(r.cores) < 2 {
@@ -58,11 +60,13 @@ func (r *rig) start() (err error) {
 	if err := shareFileLimit(); err != nil {
 		return err
 	}
-	if r.dir, err = os.MkdirTemp("", "sluice-bench-"); err != nil {
+	r.dir, err = os.MkdirTemp("", "sluice-bench-")
+	if err != nil {
 		return err
 	}
 	r.cleanups = append(r.cleanups, func() { os.RemoveAll(r.dir) })
-	if r.cert, err = load.NewCertificate(); err != nil {
+	r.cert, err = load.NewCertificate()
+	if err != nil {
 		return err
 	}
 
@@ -71,12 +75,14 @@ func (r *rig) start() (err error) {
 		return err
 	}
 	var stop func()
-	if r.goServer, stop, err = load.Server.Start(r.cert, onServerCore...); err != nil {
+	r.goServer, stop, err = load.Server.Start(r.cert, onServerCore...)
+	if err != nil {
 		return err
 	}
 	r.cleanups = append(r.cleanups, stop)
 	targets := relayTargets{Proxied: r.nginx[h1s], Distant: []string{r.nginx[h1s], r.nginx[h2], r.goServer[h2]}}
-	if r.relay, stop, err = relayChild.Start(targets, onServerCore...); err != nil {
+	r.relay, stop, err = relayChild.Start(targets, onServerCore...)
+	if err != nil {
 		return err
 	}
 	r.cleanups = append(r.cleanups, stop)

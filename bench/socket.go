@@ -96,7 +96,8 @@ func newSocketCaller(r *load.Request, target *url.URL, dial func() (net.Conn, er
 // exchange sends the message, and returns the response's head and the start of its body.
 func (c *socketCaller) exchange() (head, body []byte, err error) {
 	if c.conn == nil {
-		if c.conn, err = c.dial(); err != nil {
+		c.conn, err = c.dial()
+		if err != nil {
 			return nil, nil, err
 		}
 	}
@@ -136,7 +137,8 @@ func (c *socketCaller) call(seq uint64) (status int, err error) {
 		if left -= len(body); left <= 0 {
 			return http.StatusOK, checker.End(c.ReplySize)
 		}
-		if n, err = c.conn.Read(c.buffer); err != nil {
+		n, err = c.conn.Read(c.buffer)
+		if err != nil {
 			return 0, err
 		}
 	}

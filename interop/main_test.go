@@ -22,7 +22,8 @@ func TestMain(m *testing.M) {
 		os.RemoveAll(dir)
 		os.Exit(code)
 	}
-	if site, err = writeSite(dir); err != nil {
+	site, err = writeSite(dir)
+	if err != nil {
 		log.Print(err)
 		cleanUp(1)
 	}

@@ -190,7 +190,8 @@ func runRace(ctx context.Context, d *Dialer, script ...*raceRoute) (int, error) 
 	}
 	d.DialContext = func(ctx context.Context, _, addr string) (conn net.Conn, err error) {
 		r := script[netip.MustParseAddrPort(addr).Port()]
-		if r.startedAt = time.Since(start); r.stubborn {
+		r.startedAt = time.Since(start)
+		if r.stubborn {
 			ctx = context.Background()
 		}
 		select {

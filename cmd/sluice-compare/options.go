@@ -176,14 +176,16 @@ func (o *options) setMethod(name string) error {
 }
 
 func parseCount(dst *int, text string, least, most int) (err error) {
-	if *dst, err = strconv.Atoi(text); err != nil || *dst < least || *dst > most {
+	*dst, err = strconv.Atoi(text)
+	if err != nil || *dst < least || *dst > most {
 		return fmt.Errorf("want a whole number from %d to %d, got %q", least, most, text)
 	}
 	return nil
 }
 
 func parseTime(dst *time.Duration, text string) (err error) {
-	if *dst, err = time.ParseDuration(text); err != nil || *dst <= 0 {
+	*dst, err = time.ParseDuration(text)
+	if err != nil || *dst <= 0 {
 		return fmt.Errorf("want a positive time with a unit, such as 500ms or 5s, got %q", text)
 	}
 	return nil

@@ -84,7 +84,8 @@ func (c comparison) failures() (failed, sent int64) {
 			failed, sent = failed+n, sent+n
 		}
 		for status, n := range s.Statuses {
-			if sent += n; status >= 500 {
+			sent += n
+			if status >= 500 {
 				failed += n
 			}
 		}

@@ -100,7 +100,8 @@ func write(t *testing.T, req *http.Request, checked *codec.Request, body string)
 		err = s.WriteBody(nil)
 	}
 	if err == nil && checked.HasBody {
-		if err = s.WriteBody([]byte(body[:len(body)/2])); err == nil {
+		err = s.WriteBody([]byte(body[:len(body)/2]))
+		if err == nil {
 			err = s.WriteLast([]byte(body[len(body)/2:]), trailer)
 		}
 	}

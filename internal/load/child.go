@@ -49,7 +49,8 @@ func (c Child[Config, Addresses]) Start(config Config, launcher ...string) (addr
 		stdin.Close()
 		cmd.Wait()
 	}
-	if err = json.NewEncoder(stdin).Encode(config); err == nil {
+	err = json.NewEncoder(stdin).Encode(config)
+	if err == nil {
 		err = json.NewDecoder(stdout).Decode(&addrs)
 	}
 	if err != nil {

@@ -144,7 +144,8 @@ func (c *caller) build(ctx context.Context, seq uint64) (req *http.Request, id s
 	if len(c.Body) > 0 {
 		body = bytes.NewReader(c.Body)
 	}
-	if req, err = http.NewRequestWithContext(ctx, c.Method, url, body); err != nil {
+	req, err = http.NewRequestWithContext(ctx, c.Method, url, body)
+	if err != nil {
 		return nil, "", err
 	}
 	if c.Host != "" {

@@ -39,7 +39,8 @@ type meter struct {
 
 func (m *meter) Write(p []byte) (int, error) {
 	m.sum = crc32.Update(m.sum, crc32.IEEETable, p)
-	if m.size += int64(len(p)); m.size >= m.nextLook {
+	m.size += int64(len(p))
+	if m.size >= m.nextLook {
 		var stats runtime.MemStats
 		runtime.ReadMemStats(&stats)
 		m.peakHeap, m.nextLook = max(m.peakHeap, stats.HeapAlloc), m.size+16<<20
@@ -78,7 +79,8 @@ func transfer(t *testing.T, l lane, method string, size int64, declared bool) (s
 	o := startOrigin(l, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		to, from := io.Writer(&got), io.Reader(r.Body)
 		if r.Method == http.MethodGet {
-			if to, from = w, source; declared {
+			to, from = w, source
+			if declared {
 				w.Header().Set("Content-Length", strconv.FormatInt(size, 10))
 			}
 		}
@@ -94,7 +96,8 @@ func transfer(t *testing.T, l lane, method string, size int64, declared bool) (s
 		t.Fatal(err)
 	}
 	if method == http.MethodPut {
-		if req.Body = io.NopCloser(source); declared {
+		req.Body = io.NopCloser(source)
+		if declared {
 			req.ContentLength = size
 		}
 	}

@@ -66,7 +66,8 @@ type memConn struct{ in, out *memFlow }
 func (c *memConn) Read(p []byte) (n int, err error) {
 	f := c.in
 	f.update(func() {
-		if err = f.waitUntil(&f.reader, func() bool { return f.unread.Len() > 0 || f.writer.closed }); err == nil {
+		err = f.waitUntil(&f.reader, func() bool { return f.unread.Len() > 0 || f.writer.closed })
+		if err == nil {
 			n, err = f.unread.Read(p)
 		}
 	})

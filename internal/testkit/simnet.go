@@ -280,7 +280,8 @@ func (n *SimNet) Launch(req *http.Request) *SimCall {
 		defer close(c.done)
 		defer cancel()
 		var res *http.Response
-		if res, c.Err = tr.RoundTrip(req.WithContext(ctx)); c.Err == nil {
+		res, c.Err = tr.RoundTrip(req.WithContext(ctx))
+		if c.Err == nil {
 			defer res.Body.Close()
 			c.Status = res.StatusCode
 			_, c.Err = io.Copy(io.Discard, res.Body)

@@ -274,7 +274,8 @@ func TestCostIsLinearBelowTheLimits(t *testing.T) {
 					runtime.GC() // twice, which empties the buffer pools
 					runtime.GC()
 					var got PeerReply
-					if got, cost[i] = fetchWire(t, m, r.wire(n)); got.Err != nil {
+					got, cost[i] = fetchWire(t, m, r.wire(n))
+					if got.Err != nil {
 						t.Fatalf("at size %d: %v", n, got.Err)
 					}
 				}

@@ -236,7 +236,8 @@ func TestBalanceUnderLoad(t *testing.T) {
 					}
 					group.Go(func() {
 						var err error
-						if ips[i], err = Fetch(client, Must(http.NewRequest(http.MethodGet, url, nil))); err != nil {
+						ips[i], err = Fetch(client, Must(http.NewRequest(http.MethodGet, url, nil)))
+						if err != nil {
 							t.Error(err)
 						}
 					})
