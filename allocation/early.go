@@ -122,7 +122,12 @@ func (u *upload) movesDuring(d time.Duration) bool {
 // isQuiet recognises a stream that is probably fed by the goroutine that closes
 // the response, so that to wait for it would be in vain.
 func (u *upload) isQuiet() bool {
-	return u.awaitsCaller() && (u.sent.Load() == 0 || u.a.info.Multiplexed && !u.movesDuring(grace))
+	sent := u.sent.Load()
+	if sent > 0 && !u.a.info.Multiplexed {
+		return false
+	}
+	closedWithin(u.over, grace) // at any one instant, a file may be in its Read too
+	return u.awaitsCaller() && u.sent.Load() == sent
 }
 
 // maxLinger is how long Close waits for a stream that may have no end.

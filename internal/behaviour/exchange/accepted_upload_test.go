@@ -102,7 +102,10 @@ func TestClosingAnEmptyResponseLeavesAStreamRunning(t *testing.T) {
 			p := StartPeer(t, m, PeerScript{acceptAtTheHead(""), HandOver})
 			body, feed := io.Pipe()
 			res := Send(t, &http.Client{Transport: p.Transport, Timeout: timeout}, p.Request(http.MethodPost, "/", body))
-			WithoutWaiting(t, "Close", func() { res.Body.Close() })
+			closed := make(chan error, 1)
+			go func() { closed <- res.Body.Close() }()
+			time.Sleep(60 * time.Millisecond) // it takes a moment to tell a quiet stream from a busy one
+			WithoutWaiting(t, "Close", func() { <-closed })
 			time.Sleep(10 * time.Second)
 			io.WriteString(feed, "late")
 			feed.Close()
