@@ -77,3 +77,15 @@ func (c *Conn) awaitReportLocked(ctx context.Context) bool {
 		return false
 	}
 }
+
+// unlockAfterRelease is unlock for a stream whose grant is about to go back. The
+// owner must first hear that it no longer counts as ended, or it would give the
+// stream's place out twice. The report under way may be too old for that, but the next is not.
+func (c *Conn) unlockAfterRelease() {
+	for range 2 {
+		if c.reports.telling {
+			c.awaitReportLocked(context.Background())
+		}
+	}
+	c.unlock()
+}

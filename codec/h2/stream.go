@@ -63,7 +63,7 @@ func (s *stream) Finish() codec.Outcome {
 	c.mu.Lock()
 	s.releaseLocked(codec.ErrBodyClosed)
 	inBatch := s.outflow.batch > c.outflow.written
-	c.unlock()
+	c.unlockAfterRelease()
 	if !inBatch {
 		s.body.current.Free()
 		*s = stream{}
@@ -76,7 +76,7 @@ func (s *stream) Finish() codec.Outcome {
 func (s *stream) Abort(cause error) {
 	c := s.conn
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.unlockAfterRelease()
 	if s.state.receiving() && cause != codec.ErrBodyClosed {
 		c.probeIfSilentLocked(s.opened)
 	}
