@@ -230,7 +230,8 @@ func TestStreamLimitOfZeroIsWaitedOut(t *testing.T) {
 			EachMedium(t, []Medium{H2Bubble}, func(t *testing.T, m Medium) {
 				resume := time.Now().Add(tc.pause)
 				p := StartPeer(t, m)
-				p.OnOtherConns(Greet(limit(0)), func(c *PeerConn) {
+				// The pause lets the first request go ahead of the settings, as the script expects.
+				p.OnOtherConns(Pause(time.Millisecond), Greet(limit(0)), func(c *PeerConn) {
 					c.Play(AwaitSettingsAck)
 					if p.ConnCount() == 1 {
 						c.Play(TakeHead, SendReset(http2.ErrCodeRefusedStream))
