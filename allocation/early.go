@@ -110,6 +110,11 @@ func (u *upload) hasBytesLeft() bool { return u.sent.Load() < u.length }
 // hasEndInSight reports whether it is known how much of the body is left to send.
 func (u *upload) hasEndInSight() bool { return u.is(finishing) || u.hasBytesLeft() }
 
+// hasOneWriteLeft is true of a short payload even before the upload's goroutine has got to it.
+func (u *upload) hasOneWriteLeft() bool {
+	return u.is(finishing) || u.source == nil && u.length-u.sent.Load() <= maxPiece
+}
+
 // awaitsCaller reports whether the upload is in the request body's Read.
 func (u *upload) awaitsCaller() bool { return u.source != nil && u.source.is(reading) }
 
@@ -188,7 +193,7 @@ func (a *StreamAllocation) stopUpload() error {
 	switch {
 	case u == nil:
 		return nil
-	case u.is(finishing) && u.isAccepted():
+	case u.hasOneWriteLeft() && u.isAccepted():
 		u.waitWhileMoving(grace)
 	case u.is(finishing):
 		closedWithin(u.over, grace) // which may save the connection
