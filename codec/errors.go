@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 )
 
 // Other libraries match on the text of these errors to decide on retries and
@@ -85,4 +86,12 @@ func Excerpt(text string) string { return fmt.Sprintf("%q", text[:min(len(text),
 // BodyLengthError reports a request body that disagrees with its declared length.
 func BodyLengthError(declared, actual int64) error {
 	return fmt.Errorf("http: ContentLength=%d with Body length %d", declared, actual)
+}
+
+// UnexpectedEOF keeps an io.EOF from looking like a clean end where there can be none.
+func UnexpectedEOF(err error) error {
+	if err == io.EOF {
+		return io.ErrUnexpectedEOF
+	}
+	return err
 }

@@ -59,7 +59,7 @@ func (c *conn) acceptStreams(control chan<- *quic.ReceiveStream) {
 func (c *conn) readSettings() error {
 	kind, length, err := readFrameHeader(c.controlIn)
 	if err != nil {
-		return unexpectedEOF(err)
+		return codec.UnexpectedEOF(err)
 	}
 	if kind != frameSettings {
 		return errMisplaced
@@ -74,11 +74,11 @@ func (c *conn) readSettings() error {
 	for rest.N > 0 {
 		setting, err := quicvarint.Read(numbers)
 		if err != nil {
-			return unexpectedEOF(err)
+			return codec.UnexpectedEOF(err)
 		}
 		value, err := quicvarint.Read(numbers)
 		if err != nil {
-			return unexpectedEOF(err)
+			return codec.UnexpectedEOF(err)
 		}
 		switch setting {
 		case settingMaxHead:
@@ -95,7 +95,7 @@ func (c *conn) readSettings() error {
 func (c *conn) readControl() {
 	for {
 		if err := c.readControlFrame(); err != nil {
-			c.lost(unexpectedEOF(err))
+			c.lost(codec.UnexpectedEOF(err))
 			return
 		}
 	}

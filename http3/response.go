@@ -33,7 +33,7 @@ type response struct {
 func (s *stream) ReadHead(resp *http.Response, limit int) (int, error) {
 	head, err := s.readHead(limit)
 	if err != nil {
-		return 0, s.explain(unexpectedEOF(err))
+		return 0, s.explain(codec.UnexpectedEOF(err))
 	}
 	if s.firstByte != nil {
 		s.firstByte()
@@ -176,7 +176,7 @@ func (s *stream) next(most int64) ([]byte, error) {
 		} else {
 			piece, err = s.in.take(min(most, s.frameLeft))
 			s.frameLeft -= int64(len(piece))
-			err = unexpectedEOF(err)
+			err = codec.UnexpectedEOF(err)
 		}
 		switch {
 		case err == io.EOF:

@@ -7,6 +7,7 @@ import (
 
 	"github.com/quic-go/quic-go"
 
+	"github.com/sluice/sluice/codec"
 	"github.com/sluice/sluice/codec/buffer"
 )
 
@@ -118,7 +119,7 @@ func (in *input) takeAll(n int64) (all []byte, err error) {
 	for int64(len(all)) < n {
 		piece, err := in.take(n - int64(len(all)))
 		if err != nil {
-			return nil, unexpectedEOF(err)
+			return nil, codec.UnexpectedEOF(err)
 		}
 		if int64(len(piece)) == n {
 			return piece, nil
@@ -138,7 +139,7 @@ func (in *input) nextFrame() (kind uint64, length int64, err error) {
 		for length > 0 {
 			piece, err := in.take(length)
 			if err != nil {
-				return 0, 0, unexpectedEOF(err)
+				return 0, 0, codec.UnexpectedEOF(err)
 			}
 			length -= int64(len(piece))
 		}

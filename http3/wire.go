@@ -69,7 +69,7 @@ func readFrameHeader(r io.ByteReader) (kind uint64, length int64, err error) {
 		size, err = quicvarint.Read(r)
 	}
 	if counted.n > 0 {
-		err = unexpectedEOF(err)
+		err = codec.UnexpectedEOF(err)
 	}
 	return kind, int64(size), err
 }
@@ -85,13 +85,6 @@ func (r *countingReader) ReadByte() (byte, error) {
 		r.n++
 	}
 	return b, err
-}
-
-func unexpectedEOF(err error) error {
-	if err == io.EOF {
-		return io.ErrUnexpectedEOF
-	}
-	return err
 }
 
 // A message is scratch space for the frames that start or end a request.

@@ -124,7 +124,7 @@ func (s *stream) Skip() codec.Rest {
 // bodyError interprets the result of a read in the middle of body data.
 func (s *stream) bodyError(err error) error {
 	if err != io.EOF || s.body != untilClose {
-		return s.explainByWrite(unexpectedEOF(err))
+		return s.explainByWrite(codec.UnexpectedEOF(err))
 	}
 	// The kernel reports a reset once. If a write got it, this read saw only
 	// an end, and the body may have been cut.

@@ -76,10 +76,3 @@ func (in *input) readWire(p []byte) (n int, err error) {
 	in.total += int64(n)
 	return n, nil
 }
-
-func unexpectedEOF(err error) error {
-	if err == io.EOF {
-		return io.ErrUnexpectedEOF
-	}
-	return err
-}

@@ -85,7 +85,7 @@ func (s *stream) seekStatusLine(limit int) (skipped int, err error) {
 }
 
 // fillMore reads on in a response that cannot end here.
-func (s *stream) fillMore() error { return s.explainByWrite(unexpectedEOF(s.in.fill())) }
+func (s *stream) fillMore() error { return s.explainByWrite(codec.UnexpectedEOF(s.in.fill())) }
 
 // A patience says whether a step of parsing may read from the wire.
 type patience bool

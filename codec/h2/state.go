@@ -104,7 +104,7 @@ func (s *stream) advanceLocked(event streamEvent) {
 	if before.receiving() && !s.state.receiving() {
 		s.body.end = io.EOF
 		if event == reset {
-			s.body.end = notEOF(s.err)
+			s.body.end = codec.UnexpectedEOF(s.err) // a write's error or a context's cause may be io.EOF
 		}
 		s.closeWindowLocked()
 		s.readable.Signal()
@@ -115,15 +115,6 @@ func (s *stream) advanceLocked(event streamEvent) {
 		s.withdrawLocked()
 		s.writable.Broadcast()
 	}
-}
-
-// notEOF keeps an io.EOF from a write, or from a context's cause, from looking
-// like the end of the body.
-func notEOF(err error) error {
-	if err == io.EOF {
-		return io.ErrUnexpectedEOF
-	}
-	return err
 }
 
 // closeLocked ends a stream early. A response that has ended stays whole; err
